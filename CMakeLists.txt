@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.20...4.0)
+project(fakelowp LANGUAGES CXX)
+
+option(FAKELOWP_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang"
+   OR (CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12))
+  message(FATAL_ERROR "fakelowp needs the vector extensions of GCC 12 or later, or of Clang")
+endif()
+
+find_package(Threads REQUIRED)
+
+# Contraction and fast-math would change bits; LTO could move code between instruction sets.
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE bindings)
+target_compile_options(settings INTERFACE
+  -Wall -Wextra -ffp-contract=off -fno-fast-math -fno-math-errno -fno-lto
+  $<$<BOOL:${FAKELOWP_WERROR}>:-Werror>)
+
+set(INSTRUCTION_SETS baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND INSTRUCTION_SETS avx2 avx512)
+  set(FLAGS_avx2 -mavx2 -mfma -mf16c)
+  set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+file(GLOB CORE_SOURCES CONFIGURE_DEPENDS bindings/core/*.cpp)
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS bindings/kernels/*.cpp)
+file(GLOB PYTHON_SOURCES CONFIGURE_DEPENDS bindings/python/*.cpp)
+
+add_library(core OBJECT ${CORE_SOURCES})
+target_link_libraries(core PRIVATE settings)
+set(OBJECTS $<TARGET_OBJECTS:core>)
+
+# Oldest set first: of an inline function that several sets emit, the linker keeps the first copy.
+foreach(isa IN LISTS INSTRUCTION_SETS)
+  add_library(kernels_${isa} OBJECT ${KERNEL_SOURCES})
+  target_link_libraries(kernels_${isa} PRIVATE settings)
+  target_compile_definitions(kernels_${isa} PRIVATE FAKELOWP_ISA=${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${FLAGS_${isa}})
+  list(APPEND OBJECTS $<TARGET_OBJECTS:kernels_${isa}>)
+endforeach()
+add_library(kernels STATIC ${OBJECTS})
+target_link_libraries(kernels PUBLIC settings Threads::Threads)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${PYTHON_SOURCES})
+target_link_libraries(_native PRIVATE kernels)
+install(TARGETS _native LIBRARY DESTINATION fakelowp)

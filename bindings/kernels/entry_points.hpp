@@ -1,0 +1,18 @@
+// What each instruction set contributes to its table of kernels.
+#pragma once
+
+#include "core/kernels.hpp"
+
+namespace fakelowp::FAKELOWP_ISA {
+
+extern const Kernels kKernels;
+
+void round(const RoundCall&);
+Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read);
+void dot(const DotCall&);
+void unary(Unary, const MapCall&);
+void binary(Binary, const MapCall&);
+void reduce(Reduction, const LinesCall&);
+void softmax(const LinesCall&);
+
+}  // namespace fakelowp::FAKELOWP_ISA

@@ -1,0 +1,105 @@
+#include "kernels/gemm.hpp"
+
+#include "core/threads.hpp"
+#include "kernels/copy.hpp"
+#include "kernels/entry_points.hpp"
+
+namespace fakelowp::FAKELOWP_ISA {
+namespace {
+
+constexpr Index kProductsPerTask = 1 << 20;  // Less than this is not worth waking a thread for.
+constexpr Index kTasksPerThread = 2;
+
+struct Range {
+  Index begin;
+  Index end;
+};
+
+void run_task(const DotCall& call, Advance advance, Index item, Range rows, Range columns) {
+  const Walk::Offsets offsets = call.batch.offsets(item);
+  Matrix a = call.a, b = call.b;
+  a.data += offsets.a;
+  b.data += offsets.b;
+  float* const out = call.out + item * call.rows * call.columns + columns.begin;
+  const Narrower read_a(call.read_a), read_b(call.read_b), write(call.write);
+
+  const Scratch scratch(sizeof(float) * (kBlockRows * kRowStrideA + (kBlockDepth + 1) * kBlockColumns));
+  float* const block_a = scratch.as<float>();
+  float* const block_b = block_a + kBlockRows * kRowStrideA;
+
+  Block block{};
+  block.a = block_a;
+  block.out_stride = call.columns;
+  block.columns = columns.end - columns.begin;
+  for (Index k = 0; k == 0 || k < call.depth; k += kBlockDepth) {
+    block.depth = std::min(kBlockDepth, call.depth - k);
+    block.from_zero = k == 0 && !call.accumulate;
+    block.write = k + kBlockDepth >= call.depth ? &write : nullptr;
+    if (call.packed) {
+      block.panel_stride = call.depth * kPanelColumns;
+      block.b = call.packed->panels.as<float>() + columns.begin * call.depth + k * kPanelColumns;
+    } else {
+      block.panel_stride = (block.depth + 1) * kPanelColumns;
+      block.b = block_b;
+      copy_rounded(b.at(k, columns.begin), block.depth, block.columns, read_b,
+                   {block_b, kPanelColumns, kPanelColumns, block.panel_stride});
+    }
+    for (Index row = rows.begin; row < rows.end; row += kBlockRows) {
+      check_interrupt();
+      block.rows = std::min(kBlockRows, rows.end - row);
+      block.out = out + row * call.columns;
+      copy_rounded(a.at(row, k), block.rows, block.depth, read_a, block_a, kRowStrideA);
+      advance(call, block);
+    }
+  }
+}
+
+}  // namespace
+
+void Block::store_tile(const F32* sums, int tile_rows, int vectors) const {
+  const auto store_all = [=, tile = *this](auto narrow) {
+    for (int i = 0; i < tile_rows; ++i) {
+      for (int j = 0; j < vectors; ++j) {
+        store_first(tile.out + i * tile.out_stride + j * kLanes, narrow(sums[i * vectors + j]),
+                    tile.columns - j * kLanes);
+      }
+    }
+  };
+  write ? write->specialise(store_all) : store_all([](F32 x) { return x; });
+}
+
+void gemm(const DotCall& call, Advance advance) {
+  const Index items = call.batch.size();
+  if (items == 0 || call.rows == 0 || call.columns == 0) return;
+
+  // Strips of equal width; rows are split only to occupy threads, as each part packs B again.
+  const Index width = round_up(ceil_div(call.columns, ceil_div(call.columns, kBlockColumns)), kPanelColumns);
+  const Index strips = ceil_div(call.columns, width);
+  const Index depth = std::max<Index>(call.depth, 1);
+  const Index wanted = num_threads() == 1 ? 1 : num_threads() * kTasksPerThread;
+  const Index height = round_up(std::max(ceil_div(call.rows, ceil_div(wanted, items * strips)),
+                                         kProductsPerTask / (depth * width)), kBlockRows);
+  const Index bands = ceil_div(call.rows, height);
+  const Index products = std::min(height, call.rows) * depth * width;
+
+  parallel_ranges(items * strips * bands, ceil_div(kProductsPerTask, products), [&](Index begin, Index end) {
+    for (Index task = begin; task < end; ++task) {
+      const Index row = task % bands * height, column = task / bands % strips * width;
+      run_task(call, advance, task / bands / strips, {row, std::min(row + height, call.rows)},
+               {column, std::min(column + width, call.columns)});
+    }
+  });
+}
+
+Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
+  const Index size = round_up(columns, kPanelColumns) * depth;
+  Packed packed{&kKernels, depth, columns, Buffer(sizeof(float) * size)};
+  parallel_ranges(columns, kBlockColumns, [&](Index begin, Index end) {
+    copy_rounded(b.at(0, begin), depth, end - begin, Narrower(read),
+                 {packed.panels.as<float>() + begin * depth, kPanelColumns, kPanelColumns,
+                  depth * kPanelColumns});
+  });
+  return packed;
+}
+
+}  // namespace fakelowp::FAKELOWP_ISA

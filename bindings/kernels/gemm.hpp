@@ -1,0 +1,56 @@
+// The blocked matrix product that every dot-product unit shares. It splits the outputs among
+// threads, and cuts k only where an accumulator can rest in float32, so blocking moves no bit.
+#pragma once
+
+#include "core/kernels.hpp"
+#include "kernels/rounding.hpp"
+
+namespace fakelowp::FAKELOWP_ISA {
+
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kRegisters / 8;
+constexpr Index kPanelColumns = kTileVectors * kLanes;
+
+// A tile's rows of A stay in L1 while a block of B streams from L2.
+constexpr Index kBlockDepth = 512;
+constexpr Index kBlockRows = 48;
+constexpr Index kBlockColumns = kLanes == 16 ? 256 : 128;
+constexpr Index kRowStrideA = kBlockDepth + 16;  // Not a power of two: rows would share L1 sets.
+
+// Rounded operands, and the outputs that they advance.
+struct Block {
+  const float* a;  // [rows][kRowStrideA]
+  const float* b;  // [panel][depth][kPanelColumns]
+  Index panel_stride;
+  float* out;
+  Index out_stride;
+  Index rows;
+  Index depth;
+  Index columns;
+  bool from_zero;
+  const Narrower* write;  // Null until the last block of k.
+
+  // The part that starts at a row and at a panel's first column.
+  Block from(Index row, Index column) const {
+    Block part = *this;
+    part.a += row * kRowStrideA;
+    part.b += column / kPanelColumns * panel_stride;
+    part.out += row * out_stride + column;
+    part.rows -= row;
+    part.columns -= column;
+    return part;
+  }
+
+  FAKELOWP_INLINE F32 load_sums(int row, int vector) const {
+    if (from_zero) return F32{};
+    return load_first(out + row * out_stride + vector * kLanes, columns - vector * kLanes);
+  }
+
+  void store_tile(const F32* sums, int tile_rows, int vectors) const;
+};
+
+using Advance = void (*)(const DotCall&, const Block&);
+
+void gemm(const DotCall& call, Advance advance);
+
+}  // namespace fakelowp::FAKELOWP_ISA

@@ -1,0 +1,70 @@
+// NumPy arrays as the kernels see them. Shapes are checked here again, so that no mistake in the
+// Python layer can reach memory.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <stdexcept>
+
+#include "core/layout.hpp"
+#include "core/threads.hpp"
+
+namespace fakelowp {
+
+namespace nb = nanobind;
+
+template <class T>
+using Strided = nb::ndarray<const T, nb::device::cpu>;
+template <class T>
+using Contiguous = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// Counts from the last axis, which is 1.
+template <class Array>
+Index extent_from_end(const Array& array, std::size_t axis) {
+  return axis > array.ndim() ? 1 : static_cast<Index>(array.shape(array.ndim() - axis));
+}
+
+template <class Array>
+Index broadcast_stride(const Array& array, std::size_t axis, Index extent) {
+  if (extent_from_end(array, axis) == 1) return 0;
+  require(extent_from_end(array, axis) == extent, "an operand does not broadcast to the output");
+  return array.stride(array.ndim() - axis);
+}
+
+// Broadcasts a and b over all but the last `skipped` axes of out.
+inline Walk walk_over(const Output<float>& out, const Strided<float>& a, const Strided<float>& b,
+                      std::size_t skipped = 0) {
+  require(a.ndim() <= out.ndim() && b.ndim() <= out.ndim() && out.ndim() <= Walk::kMaxRank,
+          "an operand has more axes than the output");
+  Walk walk;
+  for (std::size_t axis = out.ndim(); axis > skipped; --axis) {
+    const Index extent = extent_from_end(out, axis);
+    walk.append({extent, broadcast_stride(a, axis, extent), broadcast_stride(b, axis, extent)});
+  }
+  return walk;
+}
+
+inline Matrix last_matrix(const Strided<float>& array) {
+  require(array.ndim() >= 2, "a matrix needs two axes");
+  return {array.data(), array.stride(array.ndim() - 2), array.stride(array.ndim() - 1)};
+}
+
+// Runs a kernel without the GIL. If a signal handler raised meanwhile, raises that.
+template <class Kernel>
+auto released(Kernel kernel) {
+  try {
+    const nb::gil_scoped_release release;
+    return kernel();
+  } catch (const Interrupted&) {
+    throw nb::python_error();
+  }
+}
+
+}  // namespace fakelowp

@@ -1,0 +1,134 @@
+// The extension module fakelowp._native. Array arguments are never converted: that would round
+// float64 twice, and write results into a copy.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/float_state.hpp"
+#include "core/kernels.hpp"
+#include "python/arrays.hpp"
+
+namespace fakelowp {
+namespace {
+
+using namespace nb::literals;
+using In = const Strided<float>&;
+using Out = const Output<float>&;
+using To = const Narrowing&;
+
+template <class T>
+void round(const Contiguous<T>& x, Out out, To to, Rounding mode, std::uint64_t seed) {
+  require(x.size() == out.size(), "x and out differ in size");
+  const RoundCall call{x.data(), sizeof(T) == 8, out.data(), static_cast<Index>(x.size()), to, mode, seed};
+  released([&] { active_kernels().round(call); });
+}
+
+Packed pack(In b, To read) {
+  require(b.ndim() == 2, "only a matrix can be packed");
+  const Matrix matrix = last_matrix(b);
+  return released([&] { return active_kernels().pack(matrix, b.shape(0), b.shape(1), read); });
+}
+
+void run_dot(In a, In b, const Packed* packed, Out out, bool accumulate, const Chain& unit, To read_a, To read_b, To write) {
+  const Index rows = extent_from_end(a, 2), depth = extent_from_end(a, 1);
+  const Index columns = packed ? packed->columns : extent_from_end(b, 1);
+  require(depth == (packed ? packed->depth : extent_from_end(b, 2)) &&
+              rows == extent_from_end(out, 2) && columns == extent_from_end(out, 1),
+          "the shapes do not form a matrix product");
+  const DotCall call{last_matrix(a), last_matrix(b), packed, out.data(), walk_over(out, a, b, 2),
+                     rows, depth, columns, accumulate, unit, read_a, read_b, write};
+  released([&] { (packed ? *packed->kernels : active_kernels()).dot(call); });
+}
+
+void dot(In a, In b, Out out, bool accumulate, const Chain& unit, To read_a, To read_b, To write) {
+  run_dot(a, b, nullptr, out, accumulate, unit, read_a, read_b, write);
+}
+
+void dot_packed(In a, const Packed& b, Out out, bool accumulate, const Chain& unit, To read_a, To read_b, To write) {
+  run_dot(a, a, &b, out, accumulate, unit, read_a, read_b, write);
+}
+
+void unary(Unary op, In x, Out out, To read, To write) {
+  const MapCall call{x.data(), x.data(), out.data(), walk_over(out, x, x), read, write};
+  released([&] { active_kernels().unary(op, call); });
+}
+
+void binary(Binary op, In a, In b, Out out, To read, To write) {
+  const MapCall call{a.data(), b.data(), out.data(), walk_over(out, a, b), read, write};
+  released([&] { active_kernels().binary(op, call); });
+}
+
+void reduce(Reduction op, const Contiguous<float>& x, Out out, To read, To write) {
+  require(x.ndim() == 3 && out.size() == x.shape(0) * x.shape(2), "out does not fit x");
+  const Lines lines{extent_from_end(x, 3), extent_from_end(x, 2), extent_from_end(x, 1)};
+  released([&] { active_kernels().reduce(op, {x.data(), out.data(), lines, read, write}); });
+}
+
+void softmax(const Contiguous<float>& x, Out out, To read, To write) {
+  require(x.ndim() == 2 && out.size() == x.size(), "out does not fit x");
+  const Lines lines{extent_from_end(x, 2), extent_from_end(x, 1), 1};
+  released([&] { active_kernels().softmax({x.data(), out.data(), lines, read, write}); });
+}
+
+template <class Enum>
+void bind_enum(nb::module_& m, const char* name, std::initializer_list<const char*> members) {
+  nb::enum_<Enum> bound(m, name);
+  int value = 0;
+  for (const char* member : members) bound.value(member, static_cast<Enum>(value++));
+}
+
+void bind_records(nb::module_& m) {
+  bind_enum<Rounding>(m, "Rounding", {"nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic"});
+  bind_enum<Unary>(m, "Unary", {"identity", "abs", "neg", "relu", "floor", "ceil", "rint", "sign", "sqrt", "exp", "expm1", "log", "tanh", "sigmoid", "softplus", "erf", "sin", "cos"});
+  bind_enum<Binary>(m, "Binary", {"add", "sub", "mul", "div", "max", "min", "pow"});
+  bind_enum<Reduction>(m, "Reduction", {"sum", "prod", "max", "min"});
+  nb::class_<Narrowing>(m, "Narrowing")
+      .def(nb::init<int, int, float, float, bool>(), "mantissa_bits"_a, "min_exponent"_a, "largest"_a, "overflow"_a, "signed_zero"_a);
+  nb::class_<Chain>(m, "Chain")
+      .def(nb::init<bool, Narrowing, Narrowing, bool, bool, float>(), "fused"_a, "product"_a, "accumulator"_a, "flush_products"_a, "flush_sums"_a, "smallest_normal_operand"_a);
+  nb::class_<Packed>(m, "Packed").def_ro("depth", &Packed::depth).def_ro("columns", &Packed::columns);
+}
+
+void bind_kernels(nb::module_& m) {
+  const auto x = "x"_a.noconvert(), a = "a"_a.noconvert(), b = "b"_a.noconvert(), out = "out"_a.noconvert();
+  m.def("round", round<float>, x, out, "to"_a, "mode"_a, "seed"_a);
+  m.def("round_doubles", round<double>, x, out, "to"_a, "mode"_a, "seed"_a);
+  m.def("pack", pack, b, "read"_a);
+  m.def("dot", dot, a, b, out, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a, "write"_a);
+  m.def("dot_packed", dot_packed, a, b, out, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a, "write"_a);
+  m.def("unary", unary, "op"_a, x, out, "read"_a, "write"_a);
+  m.def("binary", binary, "op"_a, a, b, out, "read"_a, "write"_a);
+  m.def("reduce", reduce, "op"_a, x, out, "read"_a, "write"_a);
+  m.def("softmax", softmax, x, out, "read"_a, "write"_a);
+}
+
+void bind_settings(nb::module_& m) {
+  m.def("address", [](In x) { return reinterpret_cast<std::uintptr_t>(x.data()); }, "x"_a.noconvert());
+  m.def("num_threads", num_threads);
+  m.def("set_num_threads", set_num_threads, "count"_a);
+  m.def("instruction_set", [] { return active_kernels().name; });
+  m.def("set_instruction_set", select_kernels, "name"_a);
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : available_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  m.def("swap_float_state", [](std::optional<std::uint64_t> state) {
+    const std::uint64_t previous = float_state();
+    set_float_state(state.value_or(kDefaultFloatState));
+    return previous;
+  }, "state"_a.none());
+}
+
+}  // namespace
+}  // namespace fakelowp
+
+NB_MODULE(_native, m) {
+  fakelowp::bind_records(m);
+  fakelowp::bind_kernels(m);
+  fakelowp::bind_settings(m);
+  fakelowp::set_interrupt_poll([] {
+    const nanobind::gil_scoped_acquire acquire;
+    return PyErr_CheckSignals() != 0;
+  });
+}

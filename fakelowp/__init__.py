@@ -1,0 +1,62 @@
+"""An accelerator's low-precision arithmetic, bit for bit, on a CPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from fakelowp.arithmetic.catalog import get_profile
+from fakelowp.arithmetic.formats import Format, get_format
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.units import Chain
+from fakelowp.kernels import get_num_threads, set_num_threads
+from fakelowp.ops import matmul, round
+
+if TYPE_CHECKING:
+    from fakelowp.graph.backends import Backend, get_backend
+    from fakelowp.graph.offload import offload
+    from fakelowp.graph.placement import HostFallbackWarning
+    from fakelowp.graph.session import Session
+    from fakelowp.testing.comparison import compare
+    from fakelowp.testing.verification import verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backend",
+    "Chain",
+    "Format",
+    "HostFallbackWarning",
+    "Profile",
+    "Session",
+    "compare",
+    "get_backend",
+    "get_format",
+    "get_num_threads",
+    "get_profile",
+    "matmul",
+    "offload",
+    "round",
+    "set_num_threads",
+    "verify",
+]
+
+# Imported on first use: onnx and hypothesis take longer to load than everything above.
+_LAZY = {
+    "Backend": "graph.backends",
+    "HostFallbackWarning": "graph.placement",
+    "Session": "graph.session",
+    "compare": "testing.comparison",
+    "get_backend": "graph.backends",
+    "offload": "graph.offload",
+    "verify": "testing.verification",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'fakelowp' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"fakelowp.{_LAZY[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

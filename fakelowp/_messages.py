@@ -1,0 +1,33 @@
+"""Wording shared by error messages."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+_LONGEST_LIST = 16
+
+
+def listing(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_LONGEST_LIST]) or "(none)"
+    hidden = len(names) - _LONGEST_LIST
+    return f"{shown} and {hidden} more" if hidden > 0 else shown
+
+
+def unknown(kind: str, found: object, known: Iterable[str]) -> ValueError:
+    """The error for a name that is not among `known`, with the likeliest meant."""
+    names = list(known)
+    closest = difflib.get_close_matches(str(found), names, n=1)
+    guess = f" (did you mean {closest[0]!r}?)" if closest else ""
+    return ValueError(f"unknown {kind} {found!r}{guess}; use one of: {listing(names)}")
+
+
+def one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
+def printable(text: object) -> str:
+    """Escapes control characters, so that a name from a model cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

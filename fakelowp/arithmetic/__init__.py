@@ -1,0 +1,1 @@
+"""Formats, dot-product units and profiles: frozen records that compute nothing."""

@@ -1,0 +1,36 @@
+"""Checks that the records apply to their own fields."""
+
+from collections.abc import Collection
+from numbers import Integral
+
+from fakelowp._messages import unknown
+
+
+def whole_number(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return int(value)
+
+
+def check_integer(record: object, field: str, low: int, high: int) -> None:
+    settle(record, field, whole_number(field, getattr(record, field), low, high))
+
+
+def check_type(record: object, kind: type, *fields: str) -> None:
+    for field in fields:
+        if not isinstance(value := getattr(record, field), kind):
+            raise TypeError(f"{field} must be a {kind.__name__}, not {value!r}")
+
+
+def check_choice(record: object, field: str, choices: Collection[str]) -> None:
+    value = getattr(record, field)
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise unknown(field, value, choices)
+    settle(record, field, value.lower())
+
+
+def settle(record: object, field: str, value: object) -> None:
+    """Gives a field of a frozen record its canonical value, during construction."""
+    object.__setattr__(record, field, value)

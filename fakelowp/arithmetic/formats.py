@@ -1,0 +1,160 @@
+"""Floating-point formats that float32 contains, and the ways of rounding into them."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+import ml_dtypes
+import numpy as np
+
+from fakelowp._messages import unknown
+from fakelowp.arithmetic.fields import check_choice, check_integer, settle
+
+Specials = Literal["ieee", "fn", "fnuz", "none"]
+Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic"]
+ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary floating-point format with a sign bit and subnormals.
+
+    `specials` says which encodings are not numbers: "ieee" has infinities and NaNs; "fn" has
+    only NaN, at the largest magnitude; "fnuz" has only NaN, in place of -0; "none" has neither.
+    `bias` defaults to IEEE's, or one more for "fnuz".
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+    _: KW_ONLY
+    specials: Specials = "ieee"
+    bias: int = 0
+
+    def __post_init__(self) -> None:
+        check_integer(self, "exponent_bits", 2, 8)
+        check_integer(self, "mantissa_bits", 1, 23)
+        check_choice(self, "specials", get_args(Specials))
+        check_integer(self, "bias", 0, 128)
+        settle(self, "bias", self.bias or self._usual_bias)
+        if self.min_exponent < -126 or not 0 <= self.max_exponent <= 127:
+            raise ValueError(
+                f"{self.name} has exponents {self.min_exponent} to {self.max_exponent}; they must"
+                " include 0 and lie within float32's, -126 to 127"
+            )
+
+    @property
+    def _usual_bias(self) -> int:
+        return (1 << self.exponent_bits - 1) - (self.specials != "fnuz")
+
+    @property
+    def name(self) -> str:
+        if self in _NAMES:
+            return _NAMES[self]
+        specials = f", specials={self.specials!r}" * (self.specials != "ieee")
+        bias = f", bias={self.bias}" * (self.bias != self._usual_bias)
+        return f"Format({self.exponent_bits}, {self.mantissa_bits}{specials}{bias})"
+
+    @property
+    def bits(self) -> int:
+        return 1 + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def min_exponent(self) -> int:
+        return 1 - self.bias
+
+    @property
+    def max_exponent(self) -> int:
+        return (1 << self.exponent_bits) - 1 - (self.specials == "ieee") - self.bias
+
+    @property
+    def eps(self) -> float:
+        return math.ldexp(1, -self.mantissa_bits)
+
+    @property
+    def max(self) -> float:
+        return math.ldexp(2 - self.eps * (2 if self.specials == "fn" else 1), self.max_exponent)
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1, self.min_exponent)
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return self.smallest_normal * self.eps
+
+    def __str__(self) -> str:
+        return self.name
+
+
+FP32 = Format(8, 23)
+TF32 = Format(8, 10)
+BF16 = Format(8, 7)
+FP16 = Format(5, 10)
+
+FORMATS = {
+    "fp32": FP32,
+    "tf32": TF32,
+    "bf16": BF16,
+    "fp16": FP16,
+    "e5m2": Format(5, 2),
+    "e4m3": Format(4, 3, specials="fn"),
+    "e5m2fnuz": Format(5, 2, specials="fnuz"),
+    "e4m3fnuz": Format(4, 3, specials="fnuz"),
+    "e3m2": Format(3, 2, specials="none"),
+    "e2m3": Format(2, 3, specials="none"),
+    "e2m1": Format(2, 1, specials="none"),
+}
+_NAMES = {format: name for name, format in FORMATS.items()}
+
+DTYPE_FORMATS: dict[np.dtype[Any], Format] = {
+    np.dtype(np.float32): FP32,
+    np.dtype(np.float16): FP16,
+    np.dtype(ml_dtypes.bfloat16): BF16,
+    np.dtype(ml_dtypes.float8_e5m2): FORMATS["e5m2"],
+    np.dtype(ml_dtypes.float8_e4m3fn): FORMATS["e4m3"],
+    np.dtype(ml_dtypes.float8_e5m2fnuz): FORMATS["e5m2fnuz"],
+    np.dtype(ml_dtypes.float8_e4m3fnuz): FORMATS["e4m3fnuz"],
+    np.dtype(ml_dtypes.float6_e3m2fn): FORMATS["e3m2"],
+    np.dtype(ml_dtypes.float6_e2m3fn): FORMATS["e2m3"],
+    np.dtype(ml_dtypes.float4_e2m1fn): FORMATS["e2m1"],
+    np.dtype(ml_dtypes.float8_e4m3): Format(4, 3),
+    np.dtype(ml_dtypes.float8_e3m4): Format(3, 4),
+    np.dtype(ml_dtypes.float8_e4m3b11fnuz): Format(4, 3, specials="fnuz", bias=11),
+}
+_BY_NAME = FORMATS | {dtype.name: format for dtype, format in DTYPE_FORMATS.items()}
+
+# A Format, its name, or a NumPy, ml_dtypes or torch dtype.
+FormatLike: TypeAlias = Any
+
+
+def get_format(format: FormatLike) -> Format:
+    """The Format that a name or a NumPy, ml_dtypes or torch dtype stands for."""
+    if isinstance(format, Format):
+        return format
+    if isinstance(format, np.dtype | type):
+        format = np.dtype(format).name
+    name = str(format).lower().removeprefix("torch.")
+    if name not in _BY_NAME:
+        raise unknown("format", format, [*FORMATS, "Format(exponent_bits, mantissa_bits)"])
+    return _BY_NAME[name]
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype in DTYPE_FORMATS or dtype == np.float64
+
+
+class Narrowing(NamedTuple):
+    """A conversion into a format; nearest-even wherever no mode is given."""
+
+    format: Format
+    saturate: bool = False
+
+    @property
+    def overflow(self) -> float:
+        """What a magnitude beyond the format's largest becomes."""
+        if self.saturate or self.format.specials == "none":
+            return self.format.max
+        return math.inf if self.format.specials == "ieee" else math.nan
+
+
+FLOAT32 = Narrowing(FP32)

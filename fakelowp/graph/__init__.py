@@ -1,0 +1,1 @@
+"""ONNX graphs: loading, partitioning, the Onnxifi node, backends and execution."""

@@ -1,0 +1,124 @@
+"""Backends: whatever runs an Onnxifi node."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any, Protocol, TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from fakelowp._messages import one_line, unknown
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.compiler import compile_nodes
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.nodes import operator_objection
+from fakelowp.graph.shape_arithmetic import mark_shape_arithmetic
+from fakelowp.kernels import KERNEL_NAMES, get_kernels
+from fakelowp.kernels.protocol import Array
+
+ENTRY_POINT_GROUP = "fakelowp.backends"
+
+Runner: TypeAlias = Callable[[Mapping[str, Array]], Sequence[Array]]
+
+
+class Backend(Protocol):
+    """Any object with these members; there is nothing to inherit.
+
+    One that also has `ignores_profile = True` computes in float32, and is verified against the
+    `fp32` profile with a tolerance.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def supports(self, node: onnx.NodeProto, profile: Profile) -> bool: ...
+
+    def compile(self, model: onnx.ModelProto, profile: Profile) -> Runner:
+        """Returns a function from feeds, by name, to the model's outputs, in order."""
+
+
+BackendLike: TypeAlias = Backend | str
+
+
+@dataclass(frozen=True)
+class KernelBackend:
+    """fakelowp's own operators, on the native or the reference kernels."""
+
+    name: str
+
+    def supports(self, node: onnx.NodeProto, profile: Profile) -> bool:
+        return operator_objection(ir.from_proto(node)) is None
+
+    def compile(self, model: onnx.ModelProto, profile: Profile) -> Runner:
+        graph = load_model(model).graph
+        mark_shape_arithmetic(graph)
+        return compile_nodes(graph, graph.outputs, get_kernels(self.name), profile)
+
+
+@dataclass(frozen=True)
+class OnnxRuntimeBackend:
+    name: str = "onnxruntime"
+    ignores_profile = True
+
+    def supports(self, node: onnx.NodeProto, profile: Profile) -> bool:
+        return onnx.defs.has(node.op_type, node.domain) or node.domain == "com.microsoft"
+
+    def compile(self, model: onnx.ModelProto, profile: Profile) -> Runner:
+        try:
+            import onnxruntime
+        except ImportError:
+            raise ImportError("this backend needs onnxruntime: pip install onnxruntime") from None
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # Errors arrive as exceptions; it would print them too.
+        session = _in_onnxruntime(
+            onnxruntime.InferenceSession, model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        return lambda feeds: list(_in_onnxruntime(session.run, None, dict(feeds)))
+
+
+def _in_onnxruntime(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:  # Its exceptions have no narrower base class.
+        raise ValueError(f"onnxruntime: {one_line(error)}") from error
+
+
+_BUILT_IN: dict[str, Backend] = {
+    **{name: KernelBackend(name) for name in KERNEL_NAMES},
+    "onnxruntime": OnnxRuntimeBackend(),
+}
+_offloaded_for: dict[str, Backend] = {}
+
+
+def get_backend(backend: BackendLike) -> Backend:
+    """A backend by name: built in, offloaded for in this process, or from an entry point."""
+    if not isinstance(backend, str):
+        return _checked(backend)
+    if found := _BUILT_IN.get(backend) or _offloaded_for.get(backend):
+        return found
+    plugins = entry_points(group=ENTRY_POINT_GROUP)
+    if backend not in plugins.names:
+        choices = [*_BUILT_IN, *_offloaded_for, *sorted(plugins.names), "a backend object"]
+        raise unknown("backend", backend, choices)
+    loaded = plugins[backend].load()
+    is_factory = isinstance(loaded, type) or (callable(loaded) and not hasattr(loaded, "compile"))
+    return _checked(loaded() if is_factory else loaded)
+
+
+def remember(backend: Backend) -> None:
+    """A model stores only the name; this lets a Session in the same process find the object."""
+    if _BUILT_IN.get(backend.name, backend) != backend:
+        raise ValueError(f"the name {backend.name!r} belongs to a built-in backend; choose another")
+    if backend.name not in _BUILT_IN:
+        _offloaded_for[backend.name] = backend
+
+
+def _checked(backend: Backend) -> Backend:
+    missing = [member for member in ("name", "supports", "compile") if not hasattr(backend, member)]
+    if missing or isinstance(backend, type):
+        raise TypeError(
+            "a backend is a name, or an instance with name, supports() and compile();"
+            f" {backend!r} {'lacks ' + ', '.join(missing) if missing else 'is a class'}"
+        )
+    return backend

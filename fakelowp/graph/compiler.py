@@ -1,0 +1,95 @@
+"""Compiles nodes for a set of kernels: constants are folded, rounded and packed once."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from fakelowp.arithmetic.catalog import PROFILES
+from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.nodes import (
+    attributes_of,
+    constant_of,
+    describe,
+    name_of,
+    operator_objection,
+    operator_of,
+)
+from fakelowp.graph.program import Program, Step
+from fakelowp.graph.shape_arithmetic import is_shape_arithmetic
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.kernels.protocol import Array, Kernels
+from fakelowp.ops.machine import Machine
+from fakelowp.ops.registry import Operator
+
+
+@ieee_defaults
+def compile_nodes(
+    nodes: Iterable[ir.Node],
+    outputs: Sequence[ir.Value],
+    kernels: Kernels,
+    profile: Profile,
+    keep_fp32: Collection[ir.Node] = (),
+) -> Program:
+    emulated, exact = Machine(kernels, profile), Machine(kernels, PROFILES["fp32"])
+    constants = Constants()
+    steps = []
+    for node in nodes:
+        on = exact if node in keep_fp32 or is_shape_arithmetic(node) else emulated
+        if all(value is None or value in constants for value in node.inputs):
+            constants.fold(node_step(node, on, constants))
+        else:
+            steps.append(node_step(node, on, constants))
+    return Program(steps, [constants.get(v) if v in constants else name_of(v) for v in outputs])
+
+
+class Constants:
+    """Initializers and folded values, each in the forms that its readers want."""
+
+    def __init__(self) -> None:
+        self._folded: dict[str, Array] = {}
+        self._prepared: dict[tuple[Any, ...], Any] = {}
+
+    def __contains__(self, value: ir.Value) -> bool:
+        return value.const_value is not None or value.name in self._folded
+
+    def get(self, value: ir.Value) -> Array:
+        array = constant_of(value)
+        return self._folded[name_of(value)] if array is None else array
+
+    def fold(self, step: Step) -> None:
+        self._folded.update({name: _frozen(x) for name, x in step.execute({}).items()})
+
+    def prepared(self, value: ir.Value, node: ir.Node, position: int, operator: Operator, on: Machine) -> Any:
+        attributes = attributes_of(node)
+        key = value, on, node.op_type, position, repr(attributes) if operator.as_matrix else None
+        if key not in self._prepared:
+            array = self.get(value)
+            written_down = value.const_value is not None and position not in operator.parameters
+            if written_down and is_float(array.dtype):
+                formats = dict(zip(operator.operands, on.profile.to_operands, strict=False))
+                array = on.saturated(array, formats.get(position))
+            self._prepared[key] = _frozen(operator.constant(on, position, array, attributes))
+        return self._prepared[key]
+
+
+def _frozen(constant: Any) -> Any:
+    if isinstance(constant, np.ndarray):
+        constant.flags.writeable = False
+    return constant
+
+
+def node_step(node: ir.Node, on: Machine, constants: Constants) -> Step:
+    operator, objection = operator_of(node), operator_objection(node)
+    if operator is None or objection:
+        raise ValueError(f"{describe(node)} cannot be compiled: {objection}")
+    arguments = [
+        None if value is None
+        else constants.prepared(value, node, position, operator, on) if value in constants
+        else value.name
+        for position, value in enumerate(node.inputs)
+    ]
+    run = operator.bind(on, attributes_of(node), len(node.outputs))
+    return Step(run, arguments, [name_of(value) for value in node.outputs], describe(node))

@@ -1,0 +1,84 @@
+"""Questions about single nodes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+import fakelowp.ops.standard  # noqa: F401  (fills the registry)
+from fakelowp._messages import one_line
+from fakelowp.kernels.protocol import Array
+from fakelowp.ops.registry import Operator, find_operator
+
+_UNSUPPORTED_DTYPES = {ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128}
+
+
+def describe(node: ir.Node) -> str:
+    return f"node {node.name!r} ({node.op_type})"
+
+
+def name_of(value: ir.Value) -> str:
+    return value.name or ""
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    graphs: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            graphs.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            graphs.extend(attribute.as_graphs())
+    return graphs
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what its subgraphs capture from outside, each once."""
+    values = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        inner = [value for child in graph for value in reads(child)]
+        values += [value for value in inner if value.graph is not graph]
+    return list(dict.fromkeys(values))
+
+
+def outside_reads(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    members = dict.fromkeys(nodes)
+    return list({v: None for node in members for v in reads(node) if v.producer() not in members})
+
+
+def tensor_array(tensor: ir.TensorProtocol, name: str) -> Array:
+    try:
+        array = np.require(tensor.numpy(), requirements="A").view()
+    except (ValueError, TypeError, OSError) as error:
+        raise ValueError(f"the constant {name!r} cannot be read: {one_line(error)}") from error
+    array.flags.writeable = False
+    return array
+
+
+def constant_of(value: ir.Value) -> Array | None:
+    return None if value.const_value is None else tensor_array(value.const_value, name_of(value))
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {
+        name: tensor_array(a.as_tensor(), name) if a.type == ir.AttributeType.TENSOR else a.value
+        for name, a in node.attributes.items()
+    }
+
+
+def operator_of(node: ir.Node) -> Operator | None:
+    opsets = {} if node.graph is None else node.graph.opset_imports
+    return find_operator(node.domain, node.op_type, opsets.get(node.domain))
+
+
+def operator_objection(node: ir.Node) -> str | None:
+    """Why fakelowp's own operators cannot run the node, if they cannot."""
+    operator = operator_of(node)
+    if operator is None:
+        return "the operator is not implemented"
+    for value in (*node.inputs, *node.outputs):
+        if value is None or value.type is None:
+            continue
+        if not isinstance(value.type, ir.TensorType) or value.dtype in _UNSUPPORTED_DTYPES:
+            return f"the type of {value.name!r}, {value.type}, is not implemented"
+    return operator.objection(attributes_of(node))

@@ -1,0 +1,69 @@
+"""Wraps the supported regions of a model in Onnxifi nodes."""
+
+import warnings
+from collections.abc import Iterable
+
+import onnx
+import onnx_ir as ir
+
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
+from fakelowp.graph import onnxifi
+from fakelowp.graph.backends import BackendLike, get_backend, remember
+from fakelowp.graph.loading import ModelLike, load_model
+from fakelowp.graph.nodes import constant_of
+from fakelowp.graph.partition import partition
+from fakelowp.graph.placement import announce, place
+
+
+def offload(
+    model: ModelLike,
+    *,
+    profile: ProfileLike = DEFAULT_PROFILE,
+    backend: BackendLike = "native",
+    block_list: Iterable[str] = (),
+    keep_fp32: Iterable[str] = (),
+    strict: bool = False,
+) -> onnx.ModelProto:
+    """A new model in which each maximal region that `backend` supports is one Onnxifi node.
+
+    `block_list` and `keep_fp32` take node names or operator types. Blocked and unsupported nodes
+    stay outside, to run on the host; the model's metadata `fakelowp.host_nodes` lists them, and
+    `strict` makes any an error. Kept nodes compute in float32 inside their region.
+    """
+    loaded, backend = load_model(model), get_backend(backend)
+    placement = place(loaded, profile, backend, block_list=block_list, keep_fp32=keep_fp32)
+    if warning := announce(placement, strict):
+        warnings.warn(warning, stacklevel=2)
+    remember(backend)
+
+    regions = partition(placement.targets)
+    nodes = []
+    for index, region in enumerate(regions):
+        if region.target is None:
+            nodes.append(ir.to_proto(region.nodes[0]))
+            continue
+        name = f"Onnxifi_{index}"
+        body = ir.GraphView(region.inputs, region.outputs, nodes=region.nodes, name=name)
+        kept = [node.name or "" for node in region.nodes if node in placement.keep_fp32]
+        nodes.append(onnxifi.make_node(name, body, region.target.profile, backend.name, kept))
+
+    onnxifi.record_host_nodes(loaded, placement.host_reasons)
+    graph = loaded.graph
+    used = {*graph.outputs, *(value for region in regions for value in region.inputs)}
+    constants = [value for value in graph.initializers.values() if value in used]
+    for value in constants:
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = ir.tensor(constant_of(value), name=value.name)
+    loaded.graph = ir.GraphView(  # type: ignore[assignment]
+        graph.inputs,
+        graph.outputs,
+        nodes=[],
+        initializers=constants,
+        name=graph.name or "main",
+        doc_string=graph.doc_string,
+        opset_imports=graph.opset_imports,
+        metadata_props=graph.metadata_props,
+    )
+    result = ir.to_proto(loaded)
+    result.graph.node.extend(nodes)
+    return result

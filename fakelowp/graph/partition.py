@@ -1,0 +1,73 @@
+"""Groups placed nodes into as few regions as their dependencies allow."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from fakelowp.graph.nodes import outside_reads, reads
+from fakelowp.graph.placement import Target
+
+
+@dataclass
+class Region:
+    target: Target | None
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]  # Constants included.
+    outputs: list[ir.Value]
+
+    @property
+    def feeds(self) -> list[ir.Value]:
+        return [value for value in self.inputs if value.const_value is None]
+
+    def to_model(self, opsets: Mapping[str, int]) -> onnx.ModelProto:
+        """The region as a model of its own."""
+        constants = [value for value in self.inputs if value.const_value is not None]
+        graph = ir.GraphView(self.feeds, self.outputs, nodes=self.nodes, initializers=constants, name="region")
+        domains = {""} | {node.domain for node in self.nodes}
+        imports = [onnx.helper.make_opsetid(d, v) for d, v in opsets.items() if d in domains]
+        oldest_ir = max(10, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
+        model = onnx.ModelProto(ir_version=oldest_ir, opset_import=imports)
+        ir.serde.serialize_graph_into(model.graph, graph)
+        return model
+
+
+def partition(targets: Mapping[ir.Node, Target | None]) -> list[Region]:
+    """Regions in an order in which they can run; a host node is a region by itself.
+
+    Work goes in waves: all that the host can do, then all that one target can. A wave reads only
+    from earlier ones, so there is no cycle, and ends only where it has to wait for another.
+    """
+    nodes = list(targets)
+    readers: dict[ir.Node, list[int]] = defaultdict(list)
+    waiting = []
+    ready: dict[Target | None, list[int]] = defaultdict(list)
+    for index, node in enumerate(nodes):
+        producers = {producer for value in reads(node) if (producer := value.producer()) is not None}
+        for producer in producers:
+            readers[producer].append(index)
+        waiting.append(len(producers))
+        if not producers:
+            ready[targets[node]].append(index)
+
+    waves: list[tuple[Target | None, list[ir.Node]]] = []
+    while candidates := [target for target, queue in ready.items() if queue]:
+        target = min(candidates, key=lambda t: -1 if t is None else ready[t][0])
+        wave = []
+        while ready[target]:
+            wave.append(nodes[heapq.heappop(ready[target])])
+            for index in readers[wave[-1]]:
+                waiting[index] -= 1
+                if not waiting[index]:
+                    heapq.heappush(ready[targets[nodes[index]]], index)
+        waves += [(target, wave)] if target else [(None, [node]) for node in wave]
+
+    inputs = [outside_reads(wave) for _, wave in waves]
+    crossing = {value for values in inputs for value in values}
+    return [
+        Region(target, wave, read, [v for n in wave for v in n.outputs if v in crossing or v.is_graph_output()])
+        for (target, wave), read in zip(waves, inputs, strict=True)
+    ]

@@ -1,0 +1,69 @@
+"""The executor: steps in order, each value dropped after its last use."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fakelowp._messages import one_line
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.kernels.protocol import Array
+
+
+class Step(NamedTuple):
+    """An argument is the name of a value, a ready constant, or None. An unused result is ""."""
+
+    run: Callable[..., Sequence[Any]]
+    arguments: Sequence[Any]
+    results: Sequence[str]
+    # Who to blame for an error; None if `run` does that itself.
+    label: str | None = None
+
+    def execute(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = [values[a] if isinstance(a, str) else a for a in self.arguments]
+        try:
+            results = self.run(*arguments)
+            return {name: results[i] for i, name in enumerate(self.results) if name}
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+            if self.label is None:
+                raise
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            found = ", ".join(map(_summary, arguments))
+            raise kind(f"{self.label} on inputs {found}: {one_line(error)}") from error
+
+
+def _summary(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__
+
+
+class Program:
+    def __init__(self, steps: Sequence[Step], outputs: Sequence[Any]) -> None:
+        """An output is the name of a value, or a constant."""
+        self._outputs = outputs
+        needed = {name for name in outputs if isinstance(name, str)}
+        self._steps: list[tuple[Step, set[str]]] = []
+        for step in reversed(steps):
+            touched = {a for a in (*step.arguments, *step.results) if isinstance(a, str) and a}
+            self._steps.append((step, touched - needed))
+            needed |= touched
+        self._steps.reverse()
+
+    @ieee_defaults
+    def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
+        values = dict(feeds)
+        for step, finished in self._steps:
+            values.update(step.execute(values))
+            for name in finished:
+                del values[name]
+        taken = list(feeds.values())
+        for output in self._outputs:
+            taken.append(_own(values[output] if isinstance(output, str) else output, taken))
+        return taken[len(feeds) :]
+
+
+def _own(result: Any, taken: Sequence[Any]) -> Any:
+    """Callers may write to results, so none may be a view of a feed, a constant or another."""
+    if not isinstance(result, np.ndarray):
+        return result
+    shared = any(isinstance(x, np.ndarray) and np.may_share_memory(result, x) for x in taken)
+    return result.copy() if shared or not result.flags.carray else result

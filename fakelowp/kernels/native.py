@@ -1,0 +1,129 @@
+"""The Kernels protocol on the C++ extension."""
+
+import math
+import os
+from functools import cache
+
+import numpy as np
+
+from fakelowp.arithmetic.fields import whole_number
+from fakelowp.arithmetic.formats import FP32, Narrowing, Rounding
+from fakelowp.arithmetic.units import Unit
+from fakelowp.kernels.protocol import Array, Binary, Floats, Packed, Reduction, Unary, product_shape
+
+try:
+    import fakelowp._native as _native
+except ImportError as error:
+    raise ImportError(
+        f"fakelowp's C++ extension cannot be loaded ({error}); reinstall fakelowp, or pass"
+        " backend='reference'"
+    ) from error
+
+MAX_THREADS = 1024
+_CACHE_LINE = 16  # floats
+_WORTH_ALIGNING = 1 << 13
+
+num_threads = _native.num_threads
+
+
+def set_num_threads(n: int) -> None:
+    _native.set_num_threads(whole_number("the number of threads", n, 1, MAX_THREADS))
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+set_num_threads(min(_usable_cpus(), MAX_THREADS))
+
+
+def _empty(shape: tuple[int, ...]) -> Floats:
+    """NumPy aligns to 16 bytes, where every wide store would straddle two cache lines."""
+    size = math.prod(shape)
+    if size < _WORTH_ALIGNING:
+        return np.empty(shape, np.float32)
+    padded = np.empty(size + _CACHE_LINE, np.float32)
+    start = -_native.address(padded) // padded.itemsize % _CACHE_LINE
+    return padded[start : start + size].reshape(shape)
+
+
+@cache
+def _narrowing(to: Narrowing) -> _native.Narrowing:
+    format = to.format
+    signed_zero = format.specials != "fnuz"
+    return _native.Narrowing(
+        format.mantissa_bits, format.min_exponent, format.max, to.overflow, signed_zero
+    )
+
+
+@cache
+def _unit(unit: Unit) -> _native.Chain:
+    return _native.Chain(
+        fused=unit.product is None,
+        product=_narrowing(Narrowing(unit.product or FP32)),
+        accumulator=_narrowing(Narrowing(unit.accumulator)),
+        flush_products=unit.flush_products,
+        flush_sums=unit.flush_sums,
+        smallest_normal_operand=unit.input.smallest_normal,
+    )
+
+
+def round(
+    x: Array,
+    to: Narrowing,
+    rounding: Rounding = "nearest_even",
+    seed: int = 0,
+    out: Floats | None = None,
+) -> Floats:
+    out = _empty(x.shape) if out is None else out
+    kernel = _native.round_doubles if x.itemsize == 8 else _native.round
+    kernel(np.ascontiguousarray(x), out, _narrowing(to), _native.Rounding[rounding], seed)
+    return out
+
+
+def pack(b: Floats, read: Narrowing) -> Packed:
+    return Packed(b.shape, _native.pack(b, _narrowing(read)))
+
+
+def dot(
+    a: Floats,
+    b: Floats | Packed,
+    c: Floats | None,
+    unit: Unit,
+    read: tuple[Narrowing, Narrowing],
+    write: Narrowing,
+) -> Floats:
+    out = _empty(product_shape(a.shape, b.shape))
+    if c is not None:
+        out[...] = c
+    how = c is not None, _unit(unit), _narrowing(read[0]), _narrowing(read[1]), _narrowing(write)
+    if isinstance(b, Packed):
+        _native.dot_packed(a, b.contents, out, *how)
+    else:
+        _native.dot(a, b, out, *how)
+    return out
+
+
+def unary(op: Unary, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    out = _empty(x.shape)
+    _native.unary(_native.Unary[op], x, out, _narrowing(read), _narrowing(write))
+    return out
+
+
+def binary(op: Binary, a: Floats, b: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    out = _empty(a.shape if a.shape == b.shape else np.broadcast_shapes(a.shape, b.shape))
+    _native.binary(_native.Binary[op], a, b, out, _narrowing(read), _narrowing(write))
+    return out
+
+
+def reduce(op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    out = _empty((x.shape[0], x.shape[2]))
+    x = np.ascontiguousarray(x)
+    _native.reduce(_native.Reduction[op], x, out, _narrowing(read), _narrowing(write))
+    return out
+
+
+def softmax(x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    out = _empty(x.shape)
+    _native.softmax(np.ascontiguousarray(x), out, _narrowing(read), _narrowing(write))
+    return out

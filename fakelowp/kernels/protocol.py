@@ -1,0 +1,76 @@
+"""What operators may ask of an implementation of the arithmetic."""
+
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fakelowp.arithmetic.formats import Narrowing, Rounding
+from fakelowp.arithmetic.units import Unit
+
+Array: TypeAlias = NDArray[Any]
+Floats: TypeAlias = NDArray[np.float32]
+
+Unary = Literal[
+    "identity", "abs", "neg", "relu", "floor", "ceil", "rint", "sign", "sqrt",
+    "exp", "expm1", "log", "tanh", "sigmoid", "softplus", "erf", "sin", "cos",
+]  # fmt: skip
+Binary = Literal["add", "sub", "mul", "div", "max", "min", "pow"]
+Reduction = Literal["sum", "prod", "max", "min"]
+
+
+class Packed:
+    """A constant matrix, rounded and laid out once by `Kernels.pack`, for those kernels alone."""
+
+    __slots__ = ("contents", "shape")
+    ndim = 2
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, shape: tuple[int, ...], contents: Any) -> None:
+        self.shape = shape
+        self.contents = contents
+
+
+class Kernels(Protocol):
+    """Operands are aligned float32 arrays with any strides, and are never changed. They are rounded
+    by `read`, and results, which are new contiguous arrays, by `write`. Callers check shapes."""
+
+    def round(
+        self,
+        x: Array,
+        to: Narrowing,
+        rounding: Rounding = "nearest_even",
+        seed: int = 0,
+        out: Floats | None = None,
+    ) -> Floats:
+        """Takes float64 too. `out` is contiguous, and either is `x` or does not overlap it."""
+
+    def pack(self, b: Floats, read: Narrowing) -> Packed: ...
+
+    def dot(
+        self,
+        a: Floats,
+        b: Floats | Packed,
+        c: Floats | None,
+        unit: Unit,
+        read: tuple[Narrowing, Narrowing],
+        write: Narrowing,
+    ) -> Floats:
+        """[..., M, K] by [..., K, N]. The sums start from `c`, or from +0."""
+
+    def unary(self, op: Unary, x: Floats, read: Narrowing, write: Narrowing) -> Floats: ...
+
+    def binary(
+        self, op: Binary, a: Floats, b: Floats, read: Narrowing, write: Narrowing
+    ) -> Floats: ...
+
+    def reduce(self, op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+        """Folds the middle axis of [outer, length, inner] in float32, in ascending order."""
+
+    def softmax(self, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+        """Along the rows of a matrix."""
+
+
+def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    batch = a[:-2] if len(b) == 2 or a[:-2] == b[:-2] else np.broadcast_shapes(a[:-2], b[:-2])
+    return (*batch, a[-2], b[-1])

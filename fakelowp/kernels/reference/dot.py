@@ -1,0 +1,49 @@
+"""Matrix products: every output runs its own sum, in the order that the unit defines."""
+
+import numpy as np
+
+from fakelowp.arithmetic.formats import FP16, Narrowing
+from fakelowp.arithmetic.units import Chain, Unit
+from fakelowp.kernels.protocol import Array, Floats, Packed, product_shape
+from fakelowp.kernels.reference.rounding import add_to_odd, flush, narrow, round, round_exactly
+
+
+def pack(b: Floats, read: Narrowing) -> Packed:
+    return Packed(b.shape, round(b, read))
+
+
+def dot(
+    a: Floats,
+    b: Floats | Packed,
+    c: Floats | None,
+    unit: Unit,
+    read: tuple[Narrowing, Narrowing],
+    write: Narrowing,
+) -> Floats:
+    sums = np.zeros(product_shape(a.shape, b.shape), np.float32)
+    if c is not None:
+        sums[...] = c
+    right = b.contents if isinstance(b, Packed) else round(b, read[1])
+    return narrow(_chain(round(a, read[0]), right, sums, unit), write)
+
+
+def _chain(a: Array, b: Array, sums: Array, unit: Chain) -> Array:
+    if unit == Chain(FP16):
+        # A product of fp16 values is exact in float32, so this is already a fused multiply-add.
+        for k in range(a.shape[-1]):
+            sums += a[..., :, k, None] * b[..., None, k, :]
+        return sums
+
+    a, b, sums = (x.astype(np.float64) for x in (a, b, sums))
+    if unit.flush_products:
+        a, b = flush(a, unit.input.smallest_normal), flush(b, unit.input.smallest_normal)
+    for k in range(a.shape[-1]):
+        products = a[..., :, k, None] * b[..., None, k, :]
+        if unit.product:
+            products = round_exactly(products, Narrowing(unit.product))
+            if unit.flush_products:
+                products = flush(products, unit.product.smallest_normal)
+        sums = narrow(add_to_odd(sums, products), Narrowing(unit.accumulator))
+        if unit.flush_sums:
+            sums = flush(sums, unit.accumulator.smallest_normal)
+    return sums

@@ -1,0 +1,89 @@
+"""Element-wise operators, reductions and softmax, in float32."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fakelowp.arithmetic.formats import FLOAT32, Narrowing
+from fakelowp.kernels.protocol import Array, Binary, Floats, Reduction, Unary
+from fakelowp.kernels.reference import functions
+from fakelowp.kernels.reference.rounding import narrow
+
+
+def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda *xs: np.asarray(function(*(x.astype(np.float64) for x in xs)), np.float32)
+
+
+def _maximum(a: Array, b: Array) -> Array:
+    """NaN wins, and +0 is above -0."""
+    return np.where(np.isnan(a) | (a > b) | ((a == b) & np.signbit(b)), a, b)
+
+
+_UNARY: dict[Unary, Callable[[Array], Array]] = {
+    "identity": np.copy,
+    "abs": np.abs,
+    "neg": np.negative,
+    "relu": lambda x: np.where(x < 0, np.float32(0), x),
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "rint": np.rint,
+    "sign": lambda x: np.sign(x) + np.float32(0),
+    "sqrt": np.sqrt,
+    "exp": _in_double(functions.exp),
+    "expm1": _in_double(functions.expm1),
+    "log": _in_double(functions.log),
+    "tanh": _in_double(functions.tanh),
+    "sigmoid": _in_double(functions.sigmoid),
+    "softplus": _in_double(functions.softplus),
+    "erf": _in_double(functions.erf),
+    "sin": _in_double(functions.sin),
+    "cos": _in_double(functions.cos),
+}
+
+_BINARY: dict[Binary, Callable[[Array, Array], Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "max": _maximum,
+    "min": lambda a, b: -_maximum(-a, -b),
+    "pow": _in_double(functions.pow),
+}
+
+
+def unary(op: Unary, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    return narrow(_UNARY[op](narrow(x, read)), write)
+
+
+def binary(op: Binary, a: Floats, b: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    return narrow(_BINARY[op](narrow(a, read), narrow(b, read)), write)
+
+
+def _fold(ufunc: np.ufunc, x: Array) -> Array:
+    # Unlike reduce, which adds pairwise, accumulate has to go in order.
+    start = np.full((x.shape[0], 1, x.shape[2]), ufunc.identity, np.float32)
+    return ufunc.accumulate(np.concatenate([start, x], axis=1), axis=1)[:, -1].copy()
+
+
+def _largest(x: Array) -> Array:
+    largest = x.max(axis=1, initial=-np.inf)
+    has_positive_zero = ((x == 0) & ~np.signbit(x)).any(axis=1)
+    return np.where(has_positive_zero, np.abs(largest), largest)
+
+
+_REDUCTIONS: dict[Reduction, Callable[[Array], Array]] = {
+    "sum": lambda x: _fold(np.add, x),
+    "prod": lambda x: _fold(np.multiply, x),
+    "max": _largest,
+    "min": lambda x: -_largest(-x),
+}
+
+
+def reduce(op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    return narrow(_REDUCTIONS[op](narrow(x, read)), write)
+
+
+def softmax(x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    x = narrow(x, read)
+    powers = unary("exp", x - _largest(x[..., None]), FLOAT32, FLOAT32)
+    return narrow(powers / _fold(np.add, powers[..., None]), write)

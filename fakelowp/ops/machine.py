@@ -1,0 +1,165 @@
+"""A profile on a set of kernels: all the arithmetic that an operator can reach."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from fakelowp.arithmetic.formats import FLOAT32, Narrowing
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.kernels.protocol import (
+    Array,
+    Binary,
+    Floats,
+    Kernels,
+    Packed,
+    Reduction,
+    Unary,
+    product_shape,
+)
+
+
+class Machine(NamedTuple):
+    """Unless it says otherwise, a method rounds its operands and its result to storage."""
+
+    kernels: Kernels
+    profile: Profile
+
+    def rounded(self, x: Array) -> Floats:
+        return self.kernels.round(self.as_float32(x), self.profile.to_storage)
+
+    def as_float32(self, x: Array, to: Narrowing | None = None) -> Floats:
+        """Widens narrow floats. float64 has to be rounded now, straight to `to` or to storage."""
+        if x.dtype == np.float64:
+            return self.kernels.round(x, to or self.profile.to_storage)
+        return x.astype(np.float32, copy=False)
+
+    def saturated(self, constant: Array, to: Narrowing | None = None) -> Array:
+        """Limits the finite values of a graph's constant to the range of `to` or of storage."""
+        limit = np.float32((to or self.profile.to_storage).format.max)
+        if not self.profile.saturate_constants or not constant.size:
+            return constant
+        if -limit <= constant.min() and constant.max() <= limit:
+            return constant
+        limited = np.where(np.isfinite(constant), np.clip(constant, -limit, limit), constant)
+        return limited.astype(constant.dtype)
+
+    def unary(self, op: Unary, x: Floats) -> Floats:
+        return self.kernels.unary(op, x, self.profile.to_storage, self.profile.to_storage)
+
+    def binary(self, op: Binary, a: Floats, b: Floats) -> Floats:
+        return self.kernels.binary(op, a, b, self.profile.to_storage, self.profile.to_storage)
+
+    def softmax(self, x: Floats, axis: int) -> Floats:
+        moved = np.moveaxis(x, axis, -1)
+        rows = moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
+        result = self.kernels.softmax(rows, self.profile.to_storage, self.profile.to_storage)
+        return np.moveaxis(result.reshape(moved.shape), -1, axis)
+
+    def pack(self, b: Array) -> Packed:
+        to = self.profile.to_operands[1]
+        return self.kernels.pack(self.as_float32(b, to), to)
+
+    def matmul(self, a: Array, b: Array | Packed, write: Narrowing | None = None) -> Floats:
+        """With the shapes of `numpy.matmul`. Operands are rounded to the unit's input formats."""
+        shape = matmul_shape(a.shape, b.shape)
+        read = self.profile.to_operands
+        a = self.as_float32(a[None] if a.ndim == 1 else a, read[0])
+        if not isinstance(b, Packed):
+            b = self.as_float32(b[:, None] if b.ndim == 1 else b, read[1])
+        if b.ndim == 2 and a.ndim > 2 and a.flags.c_contiguous:
+            a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        write = write or self.profile.to_storage
+        return self.kernels.dot(a, b, None, self.profile.unit, read, write).reshape(shape)
+
+    def read(self, x: Floats) -> "Term":
+        """Starts a float32 formula from an operand rounded to storage."""
+        return Term(self.kernels, x, self.profile.to_storage)
+
+    def exact(self, x: Array | float) -> "Term":
+        """Starts a float32 formula from a value that is not to be rounded to storage."""
+        return Term(self.kernels, np.asarray(x, np.float32))
+
+    def write(self, result: "Term") -> Floats:
+        """Ends a float32 formula with its one rounding to storage."""
+        return self.kernels.unary("identity", result.values, FLOAT32, self.profile.to_storage)
+
+
+def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    if not a or not b:
+        raise ValueError(f"{'b' if a else 'a'} is a scalar; matmul needs at least one axis")
+    depth = b[0] if len(b) == 1 else b[-2]
+    if a[-1] != depth:
+        raise ValueError(
+            f"a of shape {a} has {a[-1]} columns but b of shape {b} has {depth} rows"
+            " (after any transposes); they must be equal"
+        )
+    if len(a) == 1 or len(b) == 1:
+        return a[:-1] if len(b) == 1 else (*b[:-2], b[-1])
+    try:
+        return product_shape(a, b)
+    except ValueError:
+        raise ValueError(
+            f"the batch axes of a, {a[:-2]}, and of b, {b[:-2]}, do not broadcast;"
+            " each pair must be equal or include a 1"
+        ) from None
+
+
+Operand: TypeAlias = "Term | float"
+
+
+def _infix(op: Binary, swap: bool = False) -> Callable[["Term", Operand], "Term"]:
+    def method(self: "Term", other: Operand) -> "Term":
+        if not isinstance(other, Term):
+            other = Term(self.kernels, np.asarray(other, np.float32))
+        a, b = (other, self) if swap else (self, other)
+        return Term(self.kernels, self.kernels.binary(op, a.values, b.values, FLOAT32, FLOAT32))
+
+    return method
+
+
+@dataclass(slots=True)
+class Term:
+    """A value inside an operator. Every operation on it is one float32 operation of the kernels.
+
+    A `pending` rounding waits to be fused into the first use, to spare a pass over memory.
+    """
+
+    kernels: Kernels
+    array: Floats
+    pending: Narrowing = FLOAT32
+
+    @property
+    def values(self) -> Floats:
+        if self.pending != FLOAT32:
+            self.array = self.kernels.unary("identity", self.array, self.pending, FLOAT32)
+            self.pending = FLOAT32
+        return self.array
+
+    __add__, __radd__ = _infix("add"), _infix("add", swap=True)
+    __sub__, __rsub__ = _infix("sub"), _infix("sub", swap=True)
+    __mul__, __rmul__ = _infix("mul"), _infix("mul", swap=True)
+    __truediv__, __rtruediv__ = _infix("div"), _infix("div", swap=True)
+    maximum, minimum, power = _infix("max"), _infix("min"), _infix("pow")
+
+    def apply(self, op: Unary) -> "Term":
+        return Term(self.kernels, self.kernels.unary(op, self.array, self.pending, FLOAT32))
+
+    def where(self, condition: Array, otherwise: "Term") -> "Term":
+        return Term(self.kernels, np.where(condition, self.values, otherwise.values))
+
+    def reduce(self, op: Reduction, axes: Sequence[int]) -> "Term":
+        """Folds the given non-negative axes in row-major order, and keeps them with extent 1."""
+        x, axes = self.array, sorted(axes)
+        shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+        first = axes[0] if axes else 0
+        x = np.moveaxis(x, axes, range(first, first + len(axes)))
+        parts = x.shape[:first], x.shape[first : first + len(axes)], x.shape[first + len(axes) :]
+        lines = x.reshape([math.prod(part) for part in parts])
+        folded = self.kernels.reduce(op, lines, self.pending, FLOAT32)
+        return Term(self.kernels, folded.reshape(shape))
+
+    def mean(self, axes: Sequence[int]) -> "Term":
+        return self.reduce("sum", axes) / math.prod(self.array.shape[axis] for axis in axes)

@@ -1,0 +1,23 @@
+"""ONNX's operators, by family. Importing this package registers them."""
+
+from fakelowp.ops.standard import (
+    activations,
+    casts,
+    elementwise,
+    indexing,
+    linalg,
+    normalization,
+    reductions,
+    shapes,
+)
+
+__all__ = [
+    "activations",
+    "casts",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "normalization",
+    "reductions",
+    "shapes",
+]

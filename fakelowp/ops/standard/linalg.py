@@ -1,0 +1,58 @@
+"""Matrix products, through the profile's dot-product unit."""
+
+import numpy as np
+
+from fakelowp.arithmetic.formats import FLOAT32, is_float
+from fakelowp.kernels.protocol import Array, Packed
+from fakelowp.ops.machine import Machine, matmul_shape
+from fakelowp.ops.registry import Attributes, operator
+from fakelowp.ops.standard.checks import check_same_dtype
+
+
+@operator("MatMul", operands=[0, 1], as_matrix=lambda b, attributes: b)
+def matmul(on: Machine, a: Array, b: Array | Packed) -> Array:
+    check_same_dtype(a, b)
+    if isinstance(b, Packed) or is_float(a.dtype):
+        return on.matmul(a, b)
+    matmul_shape(a.shape, b.shape)
+    return np.asarray(a @ b)
+
+
+def gemm_weights(b: Array, attributes: Attributes) -> Array:
+    return b.T if attributes.get("transB") else b
+
+
+def gemm_operands(
+    a: Array, b: Array | Packed, c: Array | None, trans_a: int, trans_b: int
+) -> tuple[Array, Array | Packed]:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError("A and B must be matrices; MatMul takes other ranks")
+    check_same_dtype(a, b, a if c is None else c)
+    a, b = a.T if trans_a else a, b.T if trans_b and not isinstance(b, Packed) else b
+    shape = matmul_shape(a.shape, b.shape)
+    if c is not None and np.broadcast_shapes(c.shape, shape) != shape:
+        raise ValueError(f"C must broadcast to the product's shape, {shape}")
+    return a, b
+
+
+@operator("Gemm", operands=[0, 1], as_matrix=gemm_weights)
+def gemm(
+    on: Machine,
+    a: Array,
+    b: Array | Packed,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    a, b = gemm_operands(a, b, c, transA, transB)
+    if not is_float(a.dtype):
+        total = matmul(on, a, b) * (1 if alpha == 1 else alpha)
+        return (total if c is None else total + c * (1 if beta == 1 else beta)).astype(a.dtype)
+    result = on.exact(on.matmul(a, b, FLOAT32))
+    if alpha != 1:
+        result = alpha * result
+    # As in BLAS, beta = 0 ignores C even where it is not finite.
+    return on.write(result if c is None or beta == 0 else result + beta * on.read(c))
