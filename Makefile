@@ -1,10 +1,11 @@
 PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
+STUBGEN := $(DEV)/python -m nanobind.stubgen --quiet -m fakelowp._native
 CXX_SOURCES := $(shell find bindings -name '*.cpp' -o -name '*.hpp')
 PY_SOURCES := $(shell find fakelowp -name '*.py')
 
-.PHONY: demo test lint format bench dev clean
+.PHONY: demo test lint format bench dev stub clean
 
 demo: .venv-demo/installed
 	$(DEMO)/fakelowp verify
@@ -15,6 +16,7 @@ test: dev
 lint: dev
 	$(DEV)/ruff check .
 	$(DEV)/ruff format --check .
+	$(STUBGEN) -o build/_native.pyi && diff build/_native.pyi fakelowp/_native.pyi
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 	$(DEV)/clang-format --dry-run --Werror $(CXX_SOURCES)
@@ -29,6 +31,9 @@ bench: dev
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(DEV)/python -m benchmarks $(BENCH_ARGS)
 
 dev: .venv/installed
+
+stub: dev
+	$(STUBGEN) -o fakelowp/_native.pyi
 
 clean:
 	rm -rf .venv .venv-demo build dist

@@ -55,7 +55,8 @@ void select_kernels(const std::string& name) {
     }
     names += (names.empty() ? "" : ", ") + std::string(kernels->name);
   }
-  throw std::invalid_argument("this CPU has no instruction set '" + name + "'; use one of: " + names);
+  throw std::invalid_argument("this CPU has no instruction set '" + name +
+                              "'; use one of: " + names);
 }
 
 }  // namespace fakelowp

@@ -30,7 +30,9 @@ struct BfloatStep {
     const U32 bits = (U32)x;
     return (F32)((bits + 0x7FFFu + ((bits >> 16) & 1)) & 0xFFFF0000u);
   }
-  FAKELOWP_INLINE F32 operator()(F32 a, F32 b, F32 sum) const { return narrow(sum + narrow(a * b)); }
+  FAKELOWP_INLINE F32 operator()(F32 a, F32 b, F32 sum) const {
+    return narrow(sum + narrow(a * b));
+  }
 };
 
 // Any chain. float64 holds the product exactly, and the sum rounded to odd.
@@ -52,7 +54,8 @@ struct GeneralStep {
     }
     F64 product = a * b;
     if (!unit.fused) product = round_bits<Rounding::nearest_even>(product, unit.product);
-    if (unit.flush_products) product = flush(product, power_of_two<double>(unit.product.min_exponent));
+    if (unit.flush_products)
+      product = flush(product, power_of_two<double>(unit.product.min_exponent));
     sum = round_bits<Rounding::nearest_even>(add_to_odd(sum, product), unit.accumulator);
     return unit.flush_sums ? flush(sum, power_of_two<double>(unit.accumulator.min_exponent)) : sum;
   }

@@ -21,8 +21,11 @@ void copy_by_rows(Matrix from, Index rows, Index columns, Narrow narrow, Panels 
         }
       }
       for (; i < count; i += kLanes) {
-        const F32 x = load_strided(source + (first + i) * from.column_stride, from.column_stride, count - i);
-        store(target + i, lane_numbers() < static_cast<int>(std::min<Index>(count - i, kLanes)) ? narrow(x) : F32{});
+        const F32 x =
+            load_strided(source + (first + i) * from.column_stride, from.column_stride, count - i);
+        store(target + i, lane_numbers() < static_cast<int>(std::min<Index>(count - i, kLanes))
+                              ? narrow(x)
+                              : F32{});
       }
     }
   }
@@ -46,7 +49,8 @@ FAKELOWP_INLINE void copy_square(Matrix from, Index rows, Index columns, Narrow 
 template <class Narrow>
 void copy_by_columns(Matrix from, Index rows, Index columns, Narrow narrow, Panels to) {
   for (Index column = 0; column < columns; column += kLanes) {
-    float* const target = to.data + column / to.panel_columns * to.panel_stride + column % to.panel_columns;
+    float* const target =
+        to.data + column / to.panel_columns * to.panel_stride + column % to.panel_columns;
     for (Index row = 0; row < rows; row += kLanes) {
       const Matrix corner = from.at(row, column);
       float* const square = target + row * to.row_stride;

@@ -52,11 +52,13 @@ void unary(Unary op, const MapCall& call) {
     case Unary::floor:    return map(call, [](F32 x) { return floor(x); });
     case Unary::ceil:     return map(call, [](F32 x) { return -floor(-x); });
     case Unary::rint:     return map(call, [](F32 x) { return rint(x); });
+    case Unary::round_away: return map(call, [](F32 x) { return round_away(x); });
     case Unary::sign:     return map(call, [](F32 x) { return sign(x); });
     case Unary::sqrt:     return map(call, [](F32 x) { return sqrt(x); });
     case Unary::exp:      return map_in_double<exp>(call);
     case Unary::expm1:    return map_in_double<expm1>(call);
     case Unary::log:      return map_in_double<log>(call);
+    case Unary::log1p:    return map_in_double<log1p>(call);
     case Unary::tanh:     return map_in_double<tanh>(call);
     case Unary::sigmoid:  return map_in_double<sigmoid>(call);
     case Unary::softplus: return map_in_double<softplus>(call);

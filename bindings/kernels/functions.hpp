@@ -41,6 +41,11 @@ FAKELOWP_INLINE F32 floor(F32 x) {
   return nearest > x ? nearest - 1 : nearest;
 }
 
+FAKELOWP_INLINE F32 round_away(F32 x) {
+  const F32 whole = floor(abs(x));
+  return with_sign_of(abs(x) - whole >= 0.5f ? whole + 1 : whole, x);
+}
+
 // e^x = scale * (1 + excess)
 struct Exponential {
   F64 scale;
@@ -90,15 +95,20 @@ FAKELOWP_INLINE F64 log(F64 x) {
   return x > 0 ? (x == kInfinity ? x : finite) : special;
 }
 
-FAKELOWP_INLINE F64 softplus(F64 x) {
-  const F64 t = exp(-abs(x));
-  return at_least(x, F64{}) + (t < 0.25 ? log_ratio(t / (2 + t)) : log(1 + t));
-}
+FAKELOWP_INLINE F64 log1p(F64 x) { return abs(x) < 0.25 ? log_ratio(x / (2 + x)) : log(1 + x); }
+
+FAKELOWP_INLINE F64 softplus(F64 x) { return at_least(x, F64{}) + log1p(exp(-abs(x))); }
 
 FAKELOWP_INLINE F64 erf(F64 x) {
   // A Chebyshev fit of erf(x) / x in x^2 / 8 - 1. From 4 on, erf is 1 in float32.
   static constexpr std::array kFit{
-      0.35353099561954215, -0.1765762332932892, 0.13167512166462025, -0.10771044414410302, 0.09020883714494014, -0.07472781257074841, 0.059888903555390775, -0.04576578772582612, 0.03304775025622779, -0.02246919993772733, 0.014397091965097183, -0.008622341358686591, 0.0047476391993702015, -0.0025422212206154073, 0.0014372159312613072, -0.0006622194966461363, 0.0001587696196752785, -7.775892249416875e-05, 9.725663769924159e-05, -3.5566795785810666e-05};
+      0.35353099561954215,    -0.1765762332932892,    0.13167512166462025,
+      -0.10771044414410302,   0.09020883714494014,    -0.07472781257074841,
+      0.059888903555390775,   -0.04576578772582612,   0.03304775025622779,
+      -0.02246919993772733,   0.014397091965097183,   -0.008622341358686591,
+      0.0047476391993702015,  -0.0025422212206154073, 0.0014372159312613072,
+      -0.0006622194966461363, 0.0001587696196752785,  -7.775892249416875e-05,
+      9.725663769924159e-05,  -3.5566795785810666e-05};
   x = clamp(x, -4, 4);
   return x * horner(x * x * 0.125 - 1, kFit);
 }

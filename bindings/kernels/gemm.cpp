@@ -23,7 +23,8 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
   float* const out = call.out + item * call.rows * call.columns + columns.begin;
   const Narrower read_a(call.read_a), read_b(call.read_b), write(call.write);
 
-  const Scratch scratch(sizeof(float) * (kBlockRows * kRowStrideA + (kBlockDepth + 1) * kBlockColumns));
+  const Scratch scratch(sizeof(float) *
+                        (kBlockRows * kRowStrideA + (kBlockDepth + 1) * kBlockColumns));
   float* const block_a = scratch.as<float>();
   float* const block_b = block_a + kBlockRows * kRowStrideA;
 
@@ -73,22 +74,25 @@ void gemm(const DotCall& call, Advance advance) {
   if (items == 0 || call.rows == 0 || call.columns == 0) return;
 
   // Strips of equal width; rows are split only to occupy threads, as each part packs B again.
-  const Index width = round_up(ceil_div(call.columns, ceil_div(call.columns, kBlockColumns)), kPanelColumns);
+  const Index width =
+      round_up(ceil_div(call.columns, ceil_div(call.columns, kBlockColumns)), kPanelColumns);
   const Index strips = ceil_div(call.columns, width);
   const Index depth = std::max<Index>(call.depth, 1);
   const Index wanted = num_threads() == 1 ? 1 : num_threads() * kTasksPerThread;
   const Index height = round_up(std::max(ceil_div(call.rows, ceil_div(wanted, items * strips)),
-                                         kProductsPerTask / (depth * width)), kBlockRows);
+                                         kProductsPerTask / (depth * width)),
+                                kBlockRows);
   const Index bands = ceil_div(call.rows, height);
   const Index products = std::min(height, call.rows) * depth * width;
 
-  parallel_ranges(items * strips * bands, ceil_div(kProductsPerTask, products), [&](Index begin, Index end) {
-    for (Index task = begin; task < end; ++task) {
-      const Index row = task % bands * height, column = task / bands % strips * width;
-      run_task(call, advance, task / bands / strips, {row, std::min(row + height, call.rows)},
-               {column, std::min(column + width, call.columns)});
-    }
-  });
+  parallel_ranges(
+      items * strips * bands, ceil_div(kProductsPerTask, products), [&](Index begin, Index end) {
+        for (Index task = begin; task < end; ++task) {
+          const Index row = task % bands * height, column = task / bands % strips * width;
+          run_task(call, advance, task / bands / strips, {row, std::min(row + height, call.rows)},
+                   {column, std::min(column + width, call.columns)});
+        }
+      });
 }
 
 Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {

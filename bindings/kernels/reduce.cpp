@@ -43,21 +43,24 @@ void reduce_with(const LinesCall& call, float start, Combine combine) {
   Walk outputs;
   outputs.axes[outputs.rank++] = {outer, length * inner, 0};
   outputs.axes[outputs.rank++] = {inner, 1, 0};
-  parallel_ranges(outer * inner, std::max<Index>(lines_per_task(length), 256), [&](Index begin, Index end) {
-    outputs.for_each_run(begin, end, [&](Index position, Walk::Offsets at, Index count) {
-      float* const out = call.out + position;
-      std::fill_n(out, count, start);
-      for (Index k = 0; k < length; ++k) {
-        const float* const x = call.x + at.a + k * inner;
-        for (Index i = 0; i < count; i += kLanes) {
-          store_first(out + i, fold(load_first(out + i, count - i), load_first(x + i, count - i)), count - i);
-        }
-      }
-      for (Index i = 0; i < count; i += kLanes) {
-        store_first(out + i, write(load_first(out + i, count - i)), count - i);
-      }
-    });
-  });
+  parallel_ranges(
+      outer * inner, std::max<Index>(lines_per_task(length), 256), [&](Index begin, Index end) {
+        outputs.for_each_run(begin, end, [&](Index position, Walk::Offsets at, Index count) {
+          float* const out = call.out + position;
+          std::fill_n(out, count, start);
+          for (Index k = 0; k < length; ++k) {
+            const float* const x = call.x + at.a + k * inner;
+            for (Index i = 0; i < count; i += kLanes) {
+              store_first(out + i,
+                          fold(load_first(out + i, count - i), load_first(x + i, count - i)),
+                          count - i);
+            }
+          }
+          for (Index i = 0; i < count; i += kLanes) {
+            store_first(out + i, write(load_first(out + i, count - i)), count - i);
+          }
+        });
+      });
 }
 
 // Skips NaN, which reaches every output of a softmax anyway, through the sum.

@@ -6,7 +6,7 @@
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
-constexpr Index kGrain = 1 << 18;       // Divides 2^32, so a task has one random key.
+constexpr Index kGrain = 1 << 18;        // Divides 2^32, so a task has one random key.
 constexpr Index kBeyondCache = 1 << 22;  // From here on, outputs would only evict the inputs.
 
 // The random bits of an element depend on the seed and on its index alone.
@@ -53,12 +53,14 @@ void round_floats(const RoundCall& call, Index begin, Index end) {
   const float* const x = static_cast<const float*>(call.x);
   if constexpr (kMode == Rounding::nearest_even) {
     Narrower(call.narrowing).specialise([&](auto narrow) {
-      fill(call, begin, end, [=](Index i, Index count) { return narrow(load_first(x + i, count)); });
+      fill(call, begin, end,
+           [=](Index i, Index count) { return narrow(load_first(x + i, count)); });
     });
   } else {
-    fill(call, begin, end, [x, to = call.narrowing, noise = Noise(call.seed, begin)](Index i, Index count) {
-      return round_bits<kMode>(load_first(x + i, count), to, noise(i));
-    });
+    fill(call, begin, end,
+         [x, to = call.narrowing, noise = Noise(call.seed, begin)](Index i, Index count) {
+           return round_bits<kMode>(load_first(x + i, count), to, noise(i));
+         });
   }
 }
 
@@ -66,14 +68,16 @@ template <Rounding kMode>
 void round_doubles(const RoundCall& call, Index begin, Index end) {
   using HalfU32 = std::uint32_t __attribute__((vector_size(2 * kLanes)));
   const double* const x = static_cast<const double*>(call.x);
-  fill(call, begin, end, [x, to = call.narrowing, noise = Noise(call.seed, begin)](Index i, Index count) {
-    Wide values{};
-    std::memcpy(&values, x + i, count * sizeof(double));
-    HalfU32 random[2];
-    store(random, noise(i));
-    return to_float({round_bits<kMode>(values.low, to, __builtin_convertvector(random[0], U64)),
-                     round_bits<kMode>(values.high, to, __builtin_convertvector(random[1], U64))});
-  });
+  fill(call, begin, end,
+       [x, to = call.narrowing, noise = Noise(call.seed, begin)](Index i, Index count) {
+         Wide values{};
+         std::memcpy(&values, x + i, count * sizeof(double));
+         HalfU32 random[2];
+         store(random, noise(i));
+         return to_float(
+             {round_bits<kMode>(values.low, to, __builtin_convertvector(random[0], U64)),
+              round_bits<kMode>(values.high, to, __builtin_convertvector(random[1], U64))});
+       });
 }
 
 template <Rounding kMode>

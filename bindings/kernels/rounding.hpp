@@ -13,15 +13,16 @@ constexpr T power_of_two(int exponent) {
 
 // Any mode, from float or double, on the bits alone. `random` holds 32 random bits per lane.
 template <Rounding kMode, class V>
-FAKELOWP_INLINE V round_bits(V x, const Narrowing& to, typename Traits<V>::Bits random = typename Traits<V>::Bits{}) {
+FAKELOWP_INLINE V round_bits(V x, const Narrowing& to,
+                             typename Traits<V>::Bits random = typename Traits<V>::Bits{}) {
   using T = Traits<V>;
   using Ints = typename T::Ints;
   using Bits = typename T::Bits;
   const Ints magnitude = (Ints)abs(x), one = splat<Ints>(1), negative = (Ints)x < 0;
   const Ints exponent = at_least(magnitude >> T::kMantissa, one);
   const Ints significand = magnitude - ((exponent - 1) << T::kMantissa);
-  const Ints dropped = T::kMantissa - to.mantissa_bits +
-                       at_least(to.min_exponent + T::kBias - exponent, Ints{});
+  const Ints dropped =
+      T::kMantissa - to.mantissa_bits + at_least(to.min_exponent + T::kBias - exponent, Ints{});
   const Ints shift = at_most(dropped, splat<Ints>(T::kMantissa + 2));
   const Ints step = one << shift, rest = significand & (step - 1);
   const Ints parity = (significand >> shift) & 1;

@@ -19,7 +19,8 @@ using To = const Narrowing&;
 template <class T>
 void round(const Contiguous<T>& x, Out out, To to, Rounding mode, std::uint64_t seed) {
   require(x.size() == out.size(), "x and out differ in size");
-  const RoundCall call{x.data(), sizeof(T) == 8, out.data(), static_cast<Index>(x.size()), to, mode, seed};
+  const RoundCall call{x.data(), sizeof(T) == 8, out.data(), static_cast<Index>(x.size()),
+                       to,       mode,           seed};
   released([&] { active_kernels().round(call); });
 }
 
@@ -29,14 +30,16 @@ Packed pack(In b, To read) {
   return released([&] { return active_kernels().pack(matrix, b.shape(0), b.shape(1), read); });
 }
 
-void run_dot(In a, In b, const Packed* packed, Out out, bool accumulate, const Chain& unit, To read_a, To read_b, To write) {
+void run_dot(In a, In b, const Packed* packed, Out out, bool accumulate, const Chain& unit,
+             To read_a, To read_b, To write) {
   const Index rows = extent_from_end(a, 2), depth = extent_from_end(a, 1);
   const Index columns = packed ? packed->columns : extent_from_end(b, 1);
   require(depth == (packed ? packed->depth : extent_from_end(b, 2)) &&
               rows == extent_from_end(out, 2) && columns == extent_from_end(out, 1),
           "the shapes do not form a matrix product");
-  const DotCall call{last_matrix(a), last_matrix(b), packed, out.data(), walk_over(out, a, b, 2),
-                     rows, depth, columns, accumulate, unit, read_a, read_b, write};
+  const DotCall call{last_matrix(a), last_matrix(b), packed,  out.data(), walk_over(out, a, b, 2),
+                     rows,           depth,          columns, accumulate, unit,
+                     read_a,         read_b,         write};
   released([&] { (packed ? *packed->kernels : active_kernels()).dot(call); });
 }
 
@@ -44,7 +47,8 @@ void dot(In a, In b, Out out, bool accumulate, const Chain& unit, To read_a, To 
   run_dot(a, b, nullptr, out, accumulate, unit, read_a, read_b, write);
 }
 
-void dot_packed(In a, const Packed& b, Out out, bool accumulate, const Chain& unit, To read_a, To read_b, To write) {
+void dot_packed(In a, const Packed& b, Out out, bool accumulate, const Chain& unit, To read_a,
+                To read_b, To write) {
   run_dot(a, a, &b, out, accumulate, unit, read_a, read_b, write);
 }
 
@@ -78,24 +82,35 @@ void bind_enum(nb::module_& m, const char* name, std::initializer_list<const cha
 }
 
 void bind_records(nb::module_& m) {
-  bind_enum<Rounding>(m, "Rounding", {"nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic"});
-  bind_enum<Unary>(m, "Unary", {"identity", "abs", "neg", "relu", "floor", "ceil", "rint", "sign", "sqrt", "exp", "expm1", "log", "tanh", "sigmoid", "softplus", "erf", "sin", "cos"});
+  bind_enum<Rounding>(
+      m, "Rounding",
+      {"nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic"});
+  bind_enum<Unary>(m, "Unary",
+                   {"identity",   "abs",     "neg",      "relu", "floor", "ceil", "rint",
+                    "round_away", "sign",    "sqrt",     "exp",  "expm1", "log",  "log1p",
+                    "tanh",       "sigmoid", "softplus", "erf",  "sin",   "cos"});
   bind_enum<Binary>(m, "Binary", {"add", "sub", "mul", "div", "max", "min", "pow"});
   bind_enum<Reduction>(m, "Reduction", {"sum", "prod", "max", "min"});
   nb::class_<Narrowing>(m, "Narrowing")
-      .def(nb::init<int, int, float, float, bool>(), "mantissa_bits"_a, "min_exponent"_a, "largest"_a, "overflow"_a, "signed_zero"_a);
+      .def(nb::init<int, int, float, float, bool>(), "mantissa_bits"_a, "min_exponent"_a,
+           "largest"_a, "overflow"_a, "signed_zero"_a);
   nb::class_<Chain>(m, "Chain")
-      .def(nb::init<bool, Narrowing, Narrowing, bool, bool, float>(), "fused"_a, "product"_a, "accumulator"_a, "flush_products"_a, "flush_sums"_a, "smallest_normal_operand"_a);
-  nb::class_<Packed>(m, "Packed").def_ro("depth", &Packed::depth).def_ro("columns", &Packed::columns);
+      .def(nb::init<bool, Narrowing, Narrowing, bool, bool, float>(), "fused"_a, "product"_a,
+           "accumulator"_a, "flush_products"_a, "flush_sums"_a, "smallest_normal_operand"_a);
+  nb::class_<Packed>(m, "Packed")
+      .def_ro("depth", &Packed::depth)
+      .def_ro("columns", &Packed::columns);
 }
 
 void bind_kernels(nb::module_& m) {
-  const auto x = "x"_a.noconvert(), a = "a"_a.noconvert(), b = "b"_a.noconvert(), out = "out"_a.noconvert();
+  const auto x = "x"_a.noconvert(), a = "a"_a.noconvert(), b = "b"_a.noconvert(),
+             out = "out"_a.noconvert();
   m.def("round", round<float>, x, out, "to"_a, "mode"_a, "seed"_a);
   m.def("round_doubles", round<double>, x, out, "to"_a, "mode"_a, "seed"_a);
   m.def("pack", pack, b, "read"_a);
   m.def("dot", dot, a, b, out, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a, "write"_a);
-  m.def("dot_packed", dot_packed, a, b, out, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a, "write"_a);
+  m.def("dot_packed", dot_packed, a, b, out, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a,
+        "write"_a);
   m.def("unary", unary, "op"_a, x, out, "read"_a, "write"_a);
   m.def("binary", binary, "op"_a, a, b, out, "read"_a, "write"_a);
   m.def("reduce", reduce, "op"_a, x, out, "read"_a, "write"_a);
@@ -103,7 +118,9 @@ void bind_kernels(nb::module_& m) {
 }
 
 void bind_settings(nb::module_& m) {
-  m.def("address", [](In x) { return reinterpret_cast<std::uintptr_t>(x.data()); }, "x"_a.noconvert());
+  m.def(
+      "address", [](In x) { return reinterpret_cast<std::uintptr_t>(x.data()); },
+      "x"_a.noconvert());
   m.def("num_threads", num_threads);
   m.def("set_num_threads", set_num_threads, "count"_a);
   m.def("instruction_set", [] { return active_kernels().name; });
@@ -113,11 +130,14 @@ void bind_settings(nb::module_& m) {
     for (const Kernels* kernels : available_kernels()) names.emplace_back(kernels->name);
     return names;
   });
-  m.def("swap_float_state", [](std::optional<std::uint64_t> state) {
-    const std::uint64_t previous = float_state();
-    set_float_state(state.value_or(kDefaultFloatState));
-    return previous;
-  }, "state"_a.none());
+  m.def(
+      "swap_float_state",
+      [](std::optional<std::uint64_t> state) {
+        const std::uint64_t previous = float_state();
+        set_float_state(state.value_or(kDefaultFloatState));
+        return previous;
+      },
+      "state"_a.none());
 }
 
 }  // namespace

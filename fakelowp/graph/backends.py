@@ -72,7 +72,10 @@ class OnnxRuntimeBackend:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Errors arrive as exceptions; it would print them too.
         session = _in_onnxruntime(
-            onnxruntime.InferenceSession, model.SerializeToString(), options, ["CPUExecutionProvider"]
+            onnxruntime.InferenceSession,
+            model.SerializeToString(),
+            options,
+            ["CPUExecutionProvider"],
         )
         return lambda feeds: list(_in_onnxruntime(session.run, None, dict(feeds)))
 
@@ -101,7 +104,11 @@ def get_backend(backend: BackendLike) -> Backend:
     if backend not in plugins.names:
         choices = [*_BUILT_IN, *_offloaded_for, *sorted(plugins.names), "a backend object"]
         raise unknown("backend", backend, choices)
-    loaded = plugins[backend].load()
+    return instantiate(plugins[backend].load())
+
+
+def instantiate(loaded: Any) -> Backend:
+    """A plug-in is a backend, or a class or function that makes one."""
     is_factory = isinstance(loaded, type) or (callable(loaded) and not hasattr(loaded, "compile"))
     return _checked(loaded() if is_factory else loaded)
 

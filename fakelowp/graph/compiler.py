@@ -62,7 +62,9 @@ class Constants:
     def fold(self, step: Step) -> None:
         self._folded.update({name: _frozen(x) for name, x in step.execute({}).items()})
 
-    def prepared(self, value: ir.Value, node: ir.Node, position: int, operator: Operator, on: Machine) -> Any:
+    def prepared(
+        self, value: ir.Value, node: ir.Node, position: int, operator: Operator, on: Machine
+    ) -> Any:
         attributes = attributes_of(node)
         key = value, on, node.op_type, position, repr(attributes) if operator.as_matrix else None
         if key not in self._prepared:
@@ -86,8 +88,10 @@ def node_step(node: ir.Node, on: Machine, constants: Constants) -> Step:
     if operator is None or objection:
         raise ValueError(f"{describe(node)} cannot be compiled: {objection}")
     arguments = [
-        None if value is None
-        else constants.prepared(value, node, position, operator, on) if value in constants
+        None
+        if value is None
+        else constants.prepared(value, node, position, operator, on)
+        if value in constants
         else value.name
         for position, value in enumerate(node.inputs)
     ]

@@ -27,7 +27,8 @@ def describe_input(value: ir.Value) -> Input:
     if value.shape is None:
         return Input(name, value.type.dtype.numpy(), None)
     shape = tuple(
-        extent if isinstance(extent, int) and extent >= 0
+        extent
+        if isinstance(extent, int) and extent >= 0
         else getattr(extent, "value", None) or f"{name}[{axis}]"
         for axis, extent in enumerate(value.shape)
     )
@@ -59,7 +60,10 @@ def _checked(wanted: Input, value: Any) -> Any:
         )
     if wanted.shape is not None and (
         x.ndim != len(wanted.shape)
-        or any(isinstance(n, int) and n != found for n, found in zip(wanted.shape, x.shape, strict=True))
+        or any(
+            isinstance(n, int) and n != found
+            for n, found in zip(wanted.shape, x.shape, strict=True)
+        )
     ):
         raise ValueError(
             f"input {wanted.name!r} has shape {x.shape}, but the model takes {wanted.shape}"

@@ -101,7 +101,11 @@ def _upgraded(proto: onnx.ModelProto, source: str) -> onnx.ModelProto:
         return proto
     try:
         return onnx.version_converter.convert_version(proto, OLDEST_OPSET)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
         raise ValueError(
             f"{source} has opset {opset}, which onnx cannot convert ({one_line(error)});"
             f" export it with opset {OLDEST_OPSET} or later"
@@ -130,7 +134,10 @@ def _lift_constants(graph: ir.Graph) -> None:
             continue
         old = node.outputs[0]
         name = f"{old.name}/value" if old.is_graph_output() else old.name
-        new = ir.val(name, const_value=ir.tensor(np.asarray(attributes[kind], _CONSTANT_DTYPES[kind]), name=name))
+        new = ir.val(
+            name,
+            const_value=ir.tensor(np.asarray(attributes[kind], _CONSTANT_DTYPES[kind]), name=name),
+        )
         new.metadata_props[CONSTANT_NODE] = node.name or ""
         if old.is_graph_output():
             node.op_type = "Identity"

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-import fakelowp.ops.standard  # noqa: F401  (fills the registry)
 from fakelowp._messages import one_line
 from fakelowp.kernels.protocol import Array
-from fakelowp.ops.registry import Operator, find_operator
+from fakelowp.ops.catalog import find_operator
+from fakelowp.ops.registry import Operator
 
 _UNSUPPORTED_DTYPES = {ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128}
 

@@ -10,7 +10,7 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
 from fakelowp.graph import onnxifi
 from fakelowp.graph.backends import BackendLike, get_backend, remember
 from fakelowp.graph.loading import ModelLike, load_model
-from fakelowp.graph.nodes import constant_of
+from fakelowp.graph.nodes import name_of, tensor_array
 from fakelowp.graph.partition import partition
 from fakelowp.graph.placement import announce, place
 
@@ -53,7 +53,7 @@ def offload(
     constants = [value for value in graph.initializers.values() if value in used]
     for value in constants:
         if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = ir.tensor(constant_of(value), name=value.name)
+            value.const_value = ir.tensor(tensor_array(value.const_value, name_of(value)))
     loaded.graph = ir.GraphView(  # type: ignore[assignment]
         graph.inputs,
         graph.outputs,

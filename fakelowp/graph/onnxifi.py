@@ -43,7 +43,7 @@ def make_node(
         format_version=FORMAT_VERSION,
         profile=profile_to_toml(profile),
         backend=backend,
-        body=ir.serde.serialize_graph(body),
+        body=ir.serde.serialize_graph(body),  # type: ignore[arg-type]
     )
     strings = onnx.AttributeProto.STRINGS
     node.attribute.append(onnx.helper.make_attribute("keep_fp32", keep_fp32, attr_type=strings))
@@ -63,7 +63,9 @@ def stored_host_reasons(model: ir.Model) -> dict[str, str] | None:
     try:
         return {name: str(reason) for name, reason in json.loads(text).items()}
     except (ValueError, AttributeError, RecursionError):
-        raise ValueError(f"the model's metadata {HOST_NODES} is damaged; offload it again") from None
+        raise ValueError(
+            f"the model's metadata {HOST_NODES} is damaged; offload it again"
+        ) from None
 
 
 def stored_for(node: ir.Node) -> Stored | None:
@@ -100,7 +102,8 @@ def _inline(graph: ir.Graph, wrapper: ir.Node) -> None:
     for node in nodes:
         node.meta[_STORED] = Stored(profile, attributes["backend"], node.name in kept)
     for inner, outer in zip(body.inputs, wrapper.inputs, strict=True):
-        inner.replace_all_uses_with(outer)
+        if outer is not None:
+            inner.replace_all_uses_with(outer)
     body.outputs.clear()
     body.remove(nodes)
     graph.insert_before(wrapper, nodes)

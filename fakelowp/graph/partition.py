@@ -26,12 +26,14 @@ class Region:
     def to_model(self, opsets: Mapping[str, int]) -> onnx.ModelProto:
         """The region as a model of its own."""
         constants = [value for value in self.inputs if value.const_value is not None]
-        graph = ir.GraphView(self.feeds, self.outputs, nodes=self.nodes, initializers=constants, name="region")
+        graph = ir.GraphView(
+            self.feeds, self.outputs, nodes=self.nodes, initializers=constants, name="region"
+        )
         domains = {""} | {node.domain for node in self.nodes}
         imports = [onnx.helper.make_opsetid(d, v) for d, v in opsets.items() if d in domains]
         oldest_ir = max(10, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
         model = onnx.ModelProto(ir_version=oldest_ir, opset_import=imports)
-        ir.serde.serialize_graph_into(model.graph, graph)
+        ir.serde.serialize_graph_into(model.graph, graph)  # type: ignore[arg-type]
         return model
 
 
@@ -46,7 +48,9 @@ def partition(targets: Mapping[ir.Node, Target | None]) -> list[Region]:
     waiting = []
     ready: dict[Target | None, list[int]] = defaultdict(list)
     for index, node in enumerate(nodes):
-        producers = {producer for value in reads(node) if (producer := value.producer()) is not None}
+        producers = {
+            producer for value in reads(node) if (producer := value.producer()) is not None
+        }
         for producer in producers:
             readers[producer].append(index)
         waiting.append(len(producers))
@@ -68,6 +72,11 @@ def partition(targets: Mapping[ir.Node, Target | None]) -> list[Region]:
     inputs = [outside_reads(wave) for _, wave in waves]
     crossing = {value for values in inputs for value in values}
     return [
-        Region(target, wave, read, [v for n in wave for v in n.outputs if v in crossing or v.is_graph_output()])
+        Region(
+            target,
+            wave,
+            read,
+            [v for n in wave for v in n.outputs if v in crossing or v.is_graph_output()],
+        )
         for (target, wave), read in zip(waves, inputs, strict=True)
     ]

@@ -16,7 +16,8 @@ from fakelowp.graph.backends import Backend, BackendLike, KernelBackend, get_bac
 from fakelowp.graph.loading import CONSTANT_NODE
 from fakelowp.graph.nodes import operator_objection, reads
 from fakelowp.graph.shape_arithmetic import mark_shape_arithmetic
-from fakelowp.ops.registry import DOMAIN, find_operator
+from fakelowp.ops.catalog import find_operator
+from fakelowp.ops.registry import DOMAIN
 
 _BLOCKED = "it is in block_list"
 _KEPT = "it is in keep_fp32"
@@ -78,7 +79,9 @@ def place(
     for node in _live_nodes(model.graph):
         stored = onnxifi.stored_for(node) if as_stored else None
         settings, labels = stored or default, {node.name, node.op_type}
-        target = target_for(chosen_profile or settings.profile, "" if chosen_backend else settings.backend)
+        target = target_for(
+            chosen_profile or settings.profile, "" if chosen_backend else settings.backend
+        )
         keep = bool(labels & kept) if kept else settings.keep_fp32
         if left_outside is not None and stored is None:
             reason: str | None = left_outside.get(node.name or "", "it is outside every Onnxifi")
@@ -128,7 +131,9 @@ def announce(placement: Placement, strict: bool) -> HostFallbackWarning | None:
     """Refuses host nodes if `strict`; otherwise returns a warning for those not asked for."""
     nodes = placement.host_nodes
     if strict and nodes:
-        raise ValueError(f"strict=True, but these would run on the host: {listing(list(map(str, nodes)))}")
+        raise ValueError(
+            f"strict=True, but these would run on the host: {listing(list(map(str, nodes)))}"
+        )
     surprises = [str(node) for node in nodes if node.reason not in (_BLOCKED, _KEPT)]
     if not surprises:
         return None

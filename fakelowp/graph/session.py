@@ -49,7 +49,9 @@ class Session:
         self.host_nodes = placement.host_nodes
         self.fp32_nodes = tuple(n.name or "" for n in placement.targets if n in placement.keep_fp32)
 
-    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, ArrayLike]) -> list[Array]:
+    def run(
+        self, output_names: Sequence[str] | None, feeds: Mapping[str, ArrayLike]
+    ) -> list[Array]:
         """The named outputs, or all of them for None, as NumPy arrays."""
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list or None; write [{output_names!r}]")
@@ -62,7 +64,9 @@ class Session:
         return [results[self.output_names.index(name)] for name in output_names]
 
 
-def build_program(model: ir.Model, placement: Placement, backend: BackendLike | None = None) -> Program:
+def build_program(
+    model: ir.Model, placement: Placement, backend: BackendLike | None = None
+) -> Program:
     regions = partition(placement.targets)
     backends = {region.target.backend.name for region in regions if region.target}
     backends |= set() if backend is None else {get_backend(backend).name}
@@ -83,7 +87,9 @@ def _region_step(region: Region, target: Target, model: ir.Model, placement: Pla
     if isinstance(backend, KernelBackend):
         # What its compile() does, without copying every weight into a ModelProto and back.
         kernels = get_kernels(backend.name)
-        runner: Runner = compile_nodes(region.nodes, region.outputs, kernels, target.profile, placement.keep_fp32)
+        runner: Runner = compile_nodes(
+            region.nodes, region.outputs, kernels, target.profile, placement.keep_fp32
+        )
     else:
         runner = backend.compile(region.to_model(model.opset_imports), target.profile)
     inputs, outputs = list(map(name_of, region.feeds)), list(map(name_of, region.outputs))
@@ -92,8 +98,15 @@ def _region_step(region: Region, target: Target, model: ir.Model, placement: Pla
     def run(*values: Array) -> list[Array]:
         results = runner(dict(zip(inputs, values, strict=True)))
         if not isinstance(results, list | tuple) or len(results) != len(outputs):
-            found = f"{len(results)} values" if isinstance(results, list | tuple) else type(results).__name__
-            raise TypeError(f"the backend {backend.name!r} returned {found}; it must return a list for {outputs}")
+            found = (
+                f"{len(results)} values"
+                if isinstance(results, list | tuple)
+                else type(results).__name__
+            )
+            raise TypeError(
+                f"the backend {backend.name!r} returned {found};"
+                f" it must return a list for {outputs}"
+            )
         return [
             to_numpy(x, name) if is_tensor else x
             for x, name, is_tensor in zip(results, outputs, tensors, strict=True)

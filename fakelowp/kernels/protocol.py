@@ -12,8 +12,8 @@ Array: TypeAlias = NDArray[Any]
 Floats: TypeAlias = NDArray[np.float32]
 
 Unary = Literal[
-    "identity", "abs", "neg", "relu", "floor", "ceil", "rint", "sign", "sqrt",
-    "exp", "expm1", "log", "tanh", "sigmoid", "softplus", "erf", "sin", "cos",
+    "identity", "abs", "neg", "relu", "floor", "ceil", "rint", "round_away", "sign", "sqrt",
+    "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos",
 ]  # fmt: skip
 Binary = Literal["add", "sub", "mul", "div", "max", "min", "pow"]
 Reduction = Literal["sum", "prod", "max", "min"]

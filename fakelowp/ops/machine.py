@@ -1,13 +1,11 @@
 """A profile on a set of kernels: all the arithmetic that an operator can reach."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import FLOAT32, Narrowing
+from fakelowp.arithmetic.formats import Narrowing
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.kernels.protocol import (
     Array,
@@ -15,10 +13,10 @@ from fakelowp.kernels.protocol import (
     Floats,
     Kernels,
     Packed,
-    Reduction,
     Unary,
     product_shape,
 )
+from fakelowp.ops.terms import Term
 
 
 class Machine(NamedTuple):
@@ -74,17 +72,17 @@ class Machine(NamedTuple):
         write = write or self.profile.to_storage
         return self.kernels.dot(a, b, None, self.profile.unit, read, write).reshape(shape)
 
-    def read(self, x: Floats) -> "Term":
+    def read(self, x: Floats) -> Term:
         """Starts a float32 formula from an operand rounded to storage."""
         return Term(self.kernels, x, self.profile.to_storage)
 
-    def exact(self, x: Array | float) -> "Term":
+    def exact(self, x: Array | float) -> Term:
         """Starts a float32 formula from a value that is not to be rounded to storage."""
         return Term(self.kernels, np.asarray(x, np.float32))
 
-    def write(self, result: "Term") -> Floats:
+    def write(self, result: Term) -> Floats:
         """Ends a float32 formula with its one rounding to storage."""
-        return self.kernels.unary("identity", result.values, FLOAT32, self.profile.to_storage)
+        return result.rounded(self.profile.to_storage)
 
 
 def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -105,61 +103,3 @@ def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
             f"the batch axes of a, {a[:-2]}, and of b, {b[:-2]}, do not broadcast;"
             " each pair must be equal or include a 1"
         ) from None
-
-
-Operand: TypeAlias = "Term | float"
-
-
-def _infix(op: Binary, swap: bool = False) -> Callable[["Term", Operand], "Term"]:
-    def method(self: "Term", other: Operand) -> "Term":
-        if not isinstance(other, Term):
-            other = Term(self.kernels, np.asarray(other, np.float32))
-        a, b = (other, self) if swap else (self, other)
-        return Term(self.kernels, self.kernels.binary(op, a.values, b.values, FLOAT32, FLOAT32))
-
-    return method
-
-
-@dataclass(slots=True)
-class Term:
-    """A value inside an operator. Every operation on it is one float32 operation of the kernels.
-
-    A `pending` rounding waits to be fused into the first use, to spare a pass over memory.
-    """
-
-    kernels: Kernels
-    array: Floats
-    pending: Narrowing = FLOAT32
-
-    @property
-    def values(self) -> Floats:
-        if self.pending != FLOAT32:
-            self.array = self.kernels.unary("identity", self.array, self.pending, FLOAT32)
-            self.pending = FLOAT32
-        return self.array
-
-    __add__, __radd__ = _infix("add"), _infix("add", swap=True)
-    __sub__, __rsub__ = _infix("sub"), _infix("sub", swap=True)
-    __mul__, __rmul__ = _infix("mul"), _infix("mul", swap=True)
-    __truediv__, __rtruediv__ = _infix("div"), _infix("div", swap=True)
-    maximum, minimum, power = _infix("max"), _infix("min"), _infix("pow")
-
-    def apply(self, op: Unary) -> "Term":
-        return Term(self.kernels, self.kernels.unary(op, self.array, self.pending, FLOAT32))
-
-    def where(self, condition: Array, otherwise: "Term") -> "Term":
-        return Term(self.kernels, np.where(condition, self.values, otherwise.values))
-
-    def reduce(self, op: Reduction, axes: Sequence[int]) -> "Term":
-        """Folds the given non-negative axes in row-major order, and keeps them with extent 1."""
-        x, axes = self.array, sorted(axes)
-        shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
-        first = axes[0] if axes else 0
-        x = np.moveaxis(x, axes, range(first, first + len(axes)))
-        parts = x.shape[:first], x.shape[first : first + len(axes)], x.shape[first + len(axes) :]
-        lines = x.reshape([math.prod(part) for part in parts])
-        folded = self.kernels.reduce(op, lines, self.pending, FLOAT32)
-        return Term(self.kernels, folded.reshape(shape))
-
-    def mean(self, axes: Sequence[int]) -> "Term":
-        return self.reduce("sum", axes) / math.prod(self.array.shape[axis] for axis in axes)

@@ -46,7 +46,9 @@ class Operator:
     def keywords(self) -> dict[str, tuple[Any, ...] | None]:
         """Each attribute, with its allowed values if they are limited."""
         return {
-            name: typing.get_args(p.annotation) if typing.get_origin(p.annotation) is Literal else None
+            name: typing.get_args(p.annotation)
+            if typing.get_origin(p.annotation) is Literal
+            else None
             for name, p in inspect.signature(self.function).parameters.items()
             if p.kind is p.KEYWORD_ONLY
         }
@@ -74,36 +76,35 @@ class Operator:
         left_alone = {*self.parameters, *self.operands}
 
         def run(*inputs: Any) -> list[Array]:
-            floats = [] if self.moves else [
-                i for i, x in enumerate(inputs) if x is not None and is_float(x.dtype)
-            ]
+            floats = (
+                []
+                if self.moves
+                else [i for i, x in enumerate(inputs) if x is not None and is_float(x.dtype)]
+            )
             arguments = list(inputs)
             for i in floats:
                 if i not in left_alone:
                     arguments[i] = on.as_float32(inputs[i])
             returned = self.function(on, *arguments, **keywords)
             results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
-            if floats and not self.types_outputs and (dtype := inputs[floats[0]].dtype) != np.float32:
+            if (
+                floats
+                and not self.types_outputs
+                and (dtype := inputs[floats[0]].dtype) != np.float32
+            ):
                 return [y.astype(dtype) if y.dtype == np.float32 else y for y in results]
             return results
 
         return run
 
 
-OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+REGISTERED: dict[tuple[str, str], list[Operator]] = {}
 
 
 def operator(name: str, **traits: Any) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         entry = Operator(name, function, **traits)
-        OPERATORS.setdefault((entry.domain, name), []).append(entry)
+        REGISTERED.setdefault((entry.domain, name), []).append(entry)
         return function
 
     return register
-
-
-def find_operator(domain: str, name: str, opset: int | None = None) -> Operator | None:
-    """The newest definition that `opset` has."""
-    versions = OPERATORS.get((domain, name), [])
-    usable = [entry for entry in versions if opset is None or entry.since <= opset]
-    return max(usable, key=lambda entry: entry.since, default=None)

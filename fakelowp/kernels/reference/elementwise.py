@@ -27,11 +27,13 @@ _UNARY: dict[Unary, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "rint": np.rint,
+    "round_away": lambda x: np.trunc(x) + np.copysign(np.abs(np.modf(x)[0]) >= 0.5, x),
     "sign": lambda x: np.sign(x) + np.float32(0),
     "sqrt": np.sqrt,
     "exp": _in_double(functions.exp),
     "expm1": _in_double(functions.expm1),
     "log": _in_double(functions.log),
+    "log1p": _in_double(functions.log1p),
     "tanh": _in_double(functions.tanh),
     "sigmoid": _in_double(functions.sigmoid),
     "softplus": _in_double(functions.softplus),
@@ -62,12 +64,12 @@ def binary(op: Binary, a: Floats, b: Floats, read: Narrowing, write: Narrowing) 
 def _fold(ufunc: np.ufunc, x: Array) -> Array:
     # Unlike reduce, which adds pairwise, accumulate has to go in order.
     start = np.full((x.shape[0], 1, x.shape[2]), ufunc.identity, np.float32)
-    return ufunc.accumulate(np.concatenate([start, x], axis=1), axis=1)[:, -1].copy()
+    return np.array(ufunc.accumulate(np.concatenate([start, x], axis=1), axis=1)[:, -1])
 
 
 def _largest(x: Array) -> Array:
-    largest = x.max(axis=1, initial=-np.inf)
-    has_positive_zero = ((x == 0) & ~np.signbit(x)).any(axis=1)
+    largest: Array = x.max(axis=1, initial=-np.inf)
+    has_positive_zero: Array = ((x == 0) & ~np.signbit(x)).any(axis=1)
     return np.where(has_positive_zero, np.abs(largest), largest)
 
 

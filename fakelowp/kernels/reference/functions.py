@@ -50,7 +50,7 @@ def _split_exp(x: Array) -> tuple[Array, Array]:
 
 def exp(x: Array) -> Array:
     scale, excess = _split_exp(x)
-    return scale * (1 + excess)
+    return np.asarray(scale * (1 + excess))
 
 
 def expm1(x: Array) -> Array:
@@ -64,7 +64,7 @@ def tanh(x: Array) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    return 1 / (1 + exp(-x))
+    return np.asarray(1 / (1 + exp(-x)))
 
 
 def _twice_atanh(s: Array) -> Array:
@@ -79,9 +79,12 @@ def log(x: Array) -> Array:
     return np.select([x == 0, x == np.inf, x > 0], [-np.inf, np.inf, finite], np.nan)
 
 
+def log1p(x: Array) -> Array:
+    return np.where(np.abs(x) < 0.25, _twice_atanh(x / (2 + x)), log(1 + x))
+
+
 def softplus(x: Array) -> Array:
-    t = exp(-np.abs(x))
-    return np.where(x < 0, 0, x) + np.where(t < 0.25, _twice_atanh(t / (2 + t)), log(1 + t))
+    return np.asarray(np.where(x < 0, 0, x) + log1p(exp(-np.abs(x))))
 
 
 def erf(x: Array) -> Array:
@@ -112,7 +115,7 @@ def pow(x: Array, y: Array) -> Array:
     """With the special cases of IEEE 754."""
     x, y = np.broadcast_arrays(x, y)
     magnitude = np.where((x == -1) & ~np.isnan(y), 1, exp(y * log(np.abs(x))))
-    cases = [
+    cases: list[tuple[Array, Array | float]] = [
         ((x == 1) | (y == 0), 1.0),
         (y == 2, x * x),
         (y == 3, x * x * x),

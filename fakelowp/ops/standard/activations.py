@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 
 from fakelowp.kernels.protocol import Array
-from fakelowp.ops.machine import Machine, Term
+from fakelowp.ops.machine import Machine
 from fakelowp.ops.registry import operator
 from fakelowp.ops.standard.checks import check_float, check_same_dtype, trailing_axes
+from fakelowp.ops.terms import Term
 
 
 def _read(on: Machine, x: Array) -> Term:
@@ -84,7 +85,11 @@ def softmax_of_trailing_axes(on: Machine, x: Array, *, axis: int = 1) -> Array:
 def _log_softmax(on: Machine, x: Array, axes: range) -> Array:
     v = _read(on, x)
     gaps = v - v.reduce("max", axes)
-    return on.write(gaps - gaps.apply("exp").reduce("sum", axes).apply("log"))
+    # The sum less 1, so that a probability near 1 keeps the digits of its logarithm.
+    at_top = gaps.values == 0
+    below = on.exact(0).where(at_top, gaps.apply("exp")).reduce("sum", axes)
+    ties = on.exact(at_top.sum(tuple(axes), keepdims=True) - 1)
+    return on.write(gaps - (below + ties).apply("log1p"))
 
 
 @operator("LogSoftmax", since=13)

@@ -48,7 +48,7 @@ def gather(on: Machine, x: Array, indices: Array, *, axis: int = 0) -> Array:
 def element_positions(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     if indices.ndim != x.ndim:
         raise ValueError("the data and the indices must have the same rank")
-    positions = list(np.indices(indices.shape, sparse=True))
+    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
     positions[axis] = indices
     return tuple(positions)
 
@@ -61,7 +61,7 @@ def gather_elements(on: Machine, x: Array, indices: Array, *, axis: int = 0) -> 
 @operator("GatherND", moves=True, parameters=[1])
 def gather_nd(on: Machine, x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
-    return x[(*batch, *np.moveaxis(indices, -1, 0))]
+    return np.asarray(x[(*batch, *np.moveaxis(indices, -1, 0))])
 
 
 @operator("Trilu", moves=True, parameters=[1])
@@ -81,10 +81,14 @@ def pad(
 ) -> Array:
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[integers(axes) or slice(None)] = pads.reshape(2, -1).T
-    cuts = np.maximum(-widths, 0)
-    x = x[tuple(slice(low, n - high) for n, (low, high) in zip(x.shape, cuts, strict=True))]
     if not x.ndim:
         return x
+    added, removed = np.maximum(widths, 0), np.maximum(-widths, 0)
     if mode != "constant":
-        return np.pad(x, widths + cuts, mode)
-    return np.pad(x, widths + cuts, constant_values=0 if value is None else value.reshape(()))
+        return np.pad(_cropped(x, removed), added, mode)
+    fill = 0 if value is None else value.reshape(())
+    return _cropped(np.pad(x, added, constant_values=fill), removed)
+
+
+def _cropped(x: Array, margins: Array) -> Array:
+    return x[tuple(slice(low, n - high) for n, (low, high) in zip(x.shape, margins, strict=True))]

@@ -25,10 +25,13 @@ def gemm_weights(b: Array, attributes: Attributes) -> Array:
 def gemm_operands(
     a: Array, b: Array | Packed, c: Array | None, trans_a: int, trans_b: int
 ) -> tuple[Array, Array | Packed]:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError("A and B must be matrices; MatMul takes other ranks")
+    if b.ndim != 2:
+        raise ValueError("B must be a matrix; MatMul takes other ranks")
     check_same_dtype(a, b, a if c is None else c)
-    a, b = a.T if trans_a else a, b.T if trans_b and not isinstance(b, Packed) else b
+    a, b = (
+        a.mT if trans_a and a.ndim > 1 else a,
+        b.T if trans_b and not isinstance(b, Packed) else b,
+    )
     shape = matmul_shape(a.shape, b.shape)
     if c is not None and np.broadcast_shapes(c.shape, shape) != shape:
         raise ValueError(f"C must broadcast to the product's shape, {shape}")

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from fakelowp.kernels.protocol import Array
-from fakelowp.ops.machine import Machine, Term
+from fakelowp.ops.machine import Machine
 from fakelowp.ops.registry import operator
 from fakelowp.ops.standard.checks import check_float, trailing_axes
+from fakelowp.ops.terms import Term
 
 
 def _inverse_root(variance: Term, epsilon: float) -> Term:

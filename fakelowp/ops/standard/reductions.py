@@ -7,10 +7,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fakelowp.kernels.protocol import Array
-from fakelowp.ops.machine import Machine, Term
+from fakelowp.ops.machine import Machine
 from fakelowp.ops.registry import operator
 from fakelowp.ops.standard.checks import integers
 from fakelowp.ops.standard.elementwise import as_stored
+from fakelowp.ops.terms import Term
 
 _Axes = tuple[int, ...]
 
@@ -76,7 +77,9 @@ def _position_of(
 ) -> Array:
     x = as_stored(on, x)
     if select_last_index:
-        return x.shape[axis] - 1 - extreme(np.flip(x, axis), axis, keepdims=bool(keepdims))
+        return np.asarray(
+            x.shape[axis] - 1 - extreme(np.flip(x, axis), axis, keepdims=bool(keepdims))
+        )
     return extreme(x, axis, keepdims=bool(keepdims))
 
 

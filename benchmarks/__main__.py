@@ -1,0 +1,52 @@
+"""python -m benchmarks [SUITE ...]: prints a Markdown table per suite."""
+
+import argparse
+
+import numpy as np
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import fakelowp as fl
+from benchmarks import arithmetic
+from benchmarks.harness import Race, measure
+from fakelowp import _native
+
+SUITES = {"matmul": arithmetic.matmul, "round": arithmetic.rounding, "threads": arithmetic.threads}
+
+
+def row(race: Race) -> str:
+    ours, peer = measure(race)
+    ratio = ours / peer
+    target = f"{race.target:g}{' (missed)' * (ratio > race.target)}" if race.target else ""
+    cells = (
+        race.name,
+        f"{ours * 1e3:.3g}",
+        race.peer_name,
+        f"{peer * 1e3:.3g}",
+        f"{ratio:.3g}",
+        target,
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--isa", choices=_native.instruction_sets())
+    parser.add_argument("--only", default="", help="only the rows whose names contain this")
+    arguments = parser.parse_args()
+    _native.set_instruction_set(arguments.isa or _native.instruction_set())
+    fl.set_num_threads(1)
+    threadpool_limits(1)
+    blas = next(pool for pool in threadpool_info() if pool["user_api"] == "blas")
+    print(
+        f"fakelowp {fl.__version__} ({_native.instruction_set()}); NumPy {np.__version__} with"
+        f" {blas['internal_api']} {blas['version']} ({blas.get('architecture')}); one thread"
+    )
+    for name in arguments.suites or SUITES:
+        print(f"\n| {name} | ms | Peer | ms | Ratio | Target |\n|---|--:|---|--:|--:|--:|")
+        for race in SUITES[name]():
+            if arguments.only in race.name:
+                print(row(race), flush=True)
+
+
+main()

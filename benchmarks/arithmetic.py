@@ -1,0 +1,59 @@
+"""fl.matmul and fl.round on unrounded float32 inputs."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+import fakelowp as fl
+from benchmarks.harness import Race, normal
+from fakelowp.arithmetic.formats import FORMATS
+
+
+def matmul_race(profile: str, m: int, k: int, n: int, target: float | None) -> Race:
+    a, b = normal(m, k), normal(k, n)[::-1].copy()
+    ours = partial(fl.matmul, a, b, profile=profile)
+    return Race(f"{profile} {m}x{k}x{n}", ours, "NumPy float32", partial(np.matmul, a, b), target)
+
+
+def matmul() -> Iterator[Race]:
+    profiles = "fp16-acc32", "bf16-acc32"
+    for profile, shape in product(profiles, [(512,) * 3, (1024,) * 3, (256, 1024, 1024)]):
+        yield matmul_race(profile, *shape, 1.15)
+    for profile, trans_a, trans_b in product(profiles, (False, True), (False, True)):
+        a = normal(10, 512, 50) if trans_a else normal(10, 50, 512)
+        b = -(normal(10, 50, 512) if trans_b else normal(10, 512, 50))
+        yield Race(
+            f"{profile} 10 of 50x512x50, {'NT'[trans_a]}{'NT'[trans_b]}",
+            partial(fl.matmul, a, b, profile=profile, trans_a=trans_a, trans_b=trans_b),
+            "NumPy float32",
+            partial(np.matmul, a.mT if trans_a else a, b.mT if trans_b else b),
+            1.5,
+        )
+    yield matmul_race("fp16-acc16", 512, 512, 512, 10)
+    yield matmul_race("bf16-acc16", 512, 512, 512, None)
+
+
+def rounding() -> Iterator[Race]:
+    x = normal(1 << 24)
+    out = np.empty_like(x)
+    copy = partial(np.copyto, out, x)
+    for format in *FORMATS, fl.Format(6, 5):
+        yield Race(
+            f"16M to {format}", partial(fl.round, x, format, out=out), "np.copyto", copy, 1.5
+        )
+    for format in "fp16", "bf16", "e4m3":
+        ours = partial(fl.round, x, format, rounding="stochastic", seed=1, out=out)
+        yield Race(f"16M to {format}, stochastic", ours, "np.copyto", copy, 4)
+
+
+def threads() -> Iterator[Race]:
+    a, b = normal(1024, 1024), -normal(1024, 1024)
+
+    def on(count: int) -> None:
+        fl.set_num_threads(count)
+        fl.matmul(a, b)
+        fl.set_num_threads(1)
+
+    yield Race("1024x1024x1024, two threads", partial(on, 2), "one thread", partial(on, 1), 0.6)

@@ -1,0 +1,41 @@
+"""Times work beside its peer."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+SECONDS_PER_ROW = 1.0
+MIN_ROUNDS = 5
+
+
+class Race(NamedTuple):
+    name: str
+    ours: Callable[[], object]
+    peer_name: str
+    peer: Callable[[], object]
+    target: float | None = None
+
+
+def measure(race: Race) -> tuple[float, float]:
+    """Median seconds of each. They take turns, so that both meet the same machine."""
+    race.ours()
+    race.peer()
+    rounds: list[tuple[float, float]] = []
+    deadline = time.perf_counter() + SECONDS_PER_ROW
+    while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
+        rounds.append((_seconds(race.ours), _seconds(race.peer)))
+    ours, peer = zip(*rounds, strict=True)
+    return statistics.median(ours), statistics.median(peer)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)

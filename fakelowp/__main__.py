@@ -1,0 +1,3 @@
+from fakelowp.cli import main
+
+main()

@@ -1,0 +1,131 @@
+import enum
+from typing import Annotated
+
+import numpy
+from numpy.typing import NDArray
+
+
+class Rounding(enum.Enum):
+    nearest_even = 0
+
+    nearest_away = 1
+
+    toward_zero = 2
+
+    up = 3
+
+    down = 4
+
+    odd = 5
+
+    stochastic = 6
+
+class Unary(enum.Enum):
+    identity = 0
+
+    abs = 1
+
+    neg = 2
+
+    relu = 3
+
+    floor = 4
+
+    ceil = 5
+
+    rint = 6
+
+    round_away = 7
+
+    sign = 8
+
+    sqrt = 9
+
+    exp = 10
+
+    expm1 = 11
+
+    log = 12
+
+    log1p = 13
+
+    tanh = 14
+
+    sigmoid = 15
+
+    softplus = 16
+
+    erf = 17
+
+    sin = 18
+
+    cos = 19
+
+class Binary(enum.Enum):
+    add = 0
+
+    sub = 1
+
+    mul = 2
+
+    div = 3
+
+    max = 4
+
+    min = 5
+
+    pow = 6
+
+class Reduction(enum.Enum):
+    sum = 0
+
+    prod = 1
+
+    max = 2
+
+    min = 3
+
+class Narrowing:
+    def __init__(self, mantissa_bits: int, min_exponent: int, largest: float, overflow: float, signed_zero: bool) -> None: ...
+
+class Chain:
+    def __init__(self, fused: bool, product: Narrowing, accumulator: Narrowing, flush_products: bool, flush_sums: bool, smallest_normal_operand: float) -> None: ...
+
+class Packed:
+    @property
+    def depth(self) -> int: ...
+
+    @property
+    def columns(self) -> int: ...
+
+def round(x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], to: Narrowing, mode: Rounding, seed: int) -> None: ...
+
+def round_doubles(x: Annotated[NDArray[numpy.float64], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], to: Narrowing, mode: Rounding, seed: int) -> None: ...
+
+def pack(b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], read: Narrowing) -> Packed: ...
+
+def dot(a: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], accumulate: bool, unit: Chain, read_a: Narrowing, read_b: Narrowing, write: Narrowing) -> None: ...
+
+def dot_packed(a: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], b: Packed, out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], accumulate: bool, unit: Chain, read_a: Narrowing, read_b: Narrowing, write: Narrowing) -> None: ...
+
+def unary(op: Unary, x: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
+
+def binary(op: Binary, a: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
+
+def reduce(op: Reduction, x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
+
+def softmax(x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
+
+def address(x: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)]) -> int: ...
+
+def num_threads() -> int: ...
+
+def set_num_threads(count: int) -> None: ...
+
+def instruction_set() -> str: ...
+
+def set_instruction_set(name: str) -> None: ...
+
+def instruction_sets() -> list[str]: ...
+
+def swap_float_state(state: int | None) -> int: ...

@@ -1,0 +1,41 @@
+"""The `fakelowp` command. Each command imports what it needs when it runs, so help is quick."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from fakelowp import __version__
+from fakelowp._messages import one_line, printable
+from fakelowp.cli import run, verify
+
+BAD_INPUT = 2
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(run.run)
+app.command()(verify.verify)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """An accelerator's low-precision arithmetic, bit for bit, on a CPU."""
+    if version or context.invoked_subcommand is None:
+        print(f"fakelowp {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        sys.exit(app(arguments, prog_name="fakelowp", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        message = f"{error.format_message()} (see --help)"
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except (ValueError, TypeError, ImportError, MemoryError) as error:
+        message = str(error) or type(error).__name__
+    print(f"error: {printable(one_line(message))}", file=sys.stderr)
+    sys.exit(BAD_INPUT)

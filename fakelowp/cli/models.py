@@ -1,0 +1,98 @@
+"""What the commands that take a model have in common."""
+
+import io
+import os
+import sys
+import warnings
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from fakelowp._files import write_atomically
+from fakelowp._messages import printable
+from fakelowp.arithmetic.formats import is_float
+from fakelowp.cli.display import print_table
+from fakelowp.cli.tensor_files import read_inputs
+from fakelowp.graph.backends import Backend, BackendLike, instantiate
+from fakelowp.graph.feeds import describe_input
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.placement import HostFallbackWarning
+from fakelowp.graph.session import Session
+from fakelowp.kernels.protocol import Array
+from fakelowp.testing.generated_feeds import generate_feeds
+
+
+class Renamed:
+    """A backend under the name by which the command line found it, for lines that replay it."""
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        self.name, self._backend = name, backend
+
+    def __getattr__(self, member: str) -> Any:
+        return getattr(self._backend, member)
+
+
+def find_backend(name: str) -> BackendLike:
+    """Only the command line imports `module:object`; a name stored in a model must not."""
+    if ":" not in name:
+        return name
+    sys.path.append(os.getcwd())
+    try:
+        return Renamed(name, instantiate(resolve_name(name)))
+    except AttributeError as error:
+        raise ValueError(f"--backend {name}: {error}") from None
+
+
+def open_session(
+    model: Path, profile: str | None, backend: str | None, keep_fp32: Iterable[str], strict: bool
+) -> Session:
+    chosen = None if backend is None else find_backend(backend)
+    with warnings.catch_warnings(action="ignore", category=HostFallbackWarning):
+        return Session(model, profile=profile, backend=chosen, keep_fp32=keep_fp32, strict=strict)
+
+
+def feeds_for(
+    model: Path, inputs: Path | None, sizes: Mapping[str, int], seed: int
+) -> dict[str, Array]:
+    if inputs and sizes:
+        raise ValueError("--dim is for generated inputs; give either --inputs or --dim")
+    graph = load_model(model).graph
+    if inputs:
+        return read_inputs(inputs, [describe_input(value) for value in graph.inputs])
+    return generate_feeds(graph, sizes, np.random.default_rng([seed, 0]))
+
+
+def print_run(session: Session, results: Mapping[str, Array]) -> None:
+    for node in session.host_nodes:
+        print(printable(f"on the host, in float32: {node}"))
+    headings = "output", "dtype", "shape", "min", "max", "NaN", "infinite"
+    print_table(headings, [(name, *_summary(np.asarray(x))) for name, x in results.items()])
+
+
+def _summary(x: Array) -> tuple[object, ...]:
+    values = x.astype(np.float64) if is_float(x.dtype) or x.dtype.kind in "biu" else np.zeros(0)
+    finite = values[np.isfinite(values)]
+    extremes = (float(finite.min()), float(finite.max())) if finite.size else ("", "")
+    return (
+        x.dtype,
+        list(x.shape),
+        *extremes,
+        int(np.isnan(values).sum()),
+        int(np.isinf(values).sum()),
+    )
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """As .npz, which cannot name ml_dtypes' floats; float32 holds their values."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, x in arrays.items():
+            x = np.asarray(x)
+            foreign = is_float(x.dtype) and x.dtype.type.__module__ != "numpy"
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, x.astype(np.float32) if foreign else x, allow_pickle=False)
+    write_atomically(path, content.getvalue())

@@ -1,0 +1,40 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Profile = Annotated[
+    str | None,
+    Option(
+        metavar="P", help="A built-in profile or a TOML file. [default: as stored, or fp16-acc32]"
+    ),
+]
+Backend = Annotated[
+    str | None,
+    Option(metavar="B", help="native, reference, onnxruntime, a plug-in's name, or module:object."),
+]
+Inputs = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="An .npz file of inputs. Without it they are generated."),
+]
+Dims = Annotated[
+    list[str] | None,
+    Option("--dim", metavar="NAME=SIZE", help="The size of a dynamic axis of generated inputs."),
+]
+Seed = Annotated[int, Option(min=0, help="The seed of generated inputs.")]
+KeepFp32 = Annotated[
+    list[str] | None,
+    Option("--keep-fp32", metavar="NODE", help="A node name or operator type to keep in float32."),
+]
+
+
+def parse_dims(dims: list[str] | None) -> dict[str, int]:
+    sizes = {}
+    for text in dims or ():
+        name, _, size = text.rpartition("=")
+        if not name or not size.strip().isdecimal():
+            raise ValueError(f"--dim takes NAME=SIZE, such as batch_size=2, not {text!r}")
+        sizes[name.strip()] = int(size)
+    return sizes

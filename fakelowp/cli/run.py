@@ -1,0 +1,32 @@
+"""fakelowp run"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fakelowp.cli import options
+
+
+def run(
+    model: Annotated[Path, Argument(help="An ONNX model, plain or offloaded.")],
+    profile: options.Profile = None,
+    backend: options.Backend = None,
+    inputs: options.Inputs = None,
+    dim: options.Dims = None,
+    seed: options.Seed = 0,
+    keep_fp32: options.KeepFp32 = None,
+    strict: Annotated[bool, Option("--strict", help="Refuse to run any node on the host.")] = False,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the outputs as .npz.")
+    ] = None,
+) -> None:
+    """Run a model in a profile's arithmetic, and summarise its outputs."""
+    from fakelowp.cli import models
+
+    session = models.open_session(model, profile, backend, keep_fp32 or (), strict)
+    feeds = models.feeds_for(model, inputs, options.parse_dims(dim), seed)
+    results = dict(zip(session.output_names, session.run(None, feeds), strict=True))
+    models.print_run(session, results)
+    if output:
+        models.save_arrays(output, results)

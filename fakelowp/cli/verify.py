@@ -1,0 +1,50 @@
+"""fakelowp verify"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from fakelowp.cli import options
+
+
+def verify(
+    model: Annotated[
+        Path | None, Argument(help="An ONNX model. Without one, every operator.")
+    ] = None,
+    profile: options.Profile = None,
+    backend: options.Backend = "native",
+    inputs: options.Inputs = None,
+    dim: options.Dims = None,
+    op: Annotated[
+        list[str] | None, Option(metavar="TYPE", help="Sweep only this operator.")
+    ] = None,
+    examples: Annotated[
+        int | None, Option(min=1, help="[default: 12 per operator, 3 for a model]")
+    ] = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Compare a backend with the reference, bit for bit. Exits 1 unless that passes."""
+    from fakelowp.cli import display, models
+    from fakelowp.testing import verification
+
+    sizes = options.parse_dims(dim)
+    if inputs and not model:
+        raise ValueError("--inputs needs a MODEL")
+    with display.progress_bar() as progress:
+        result = verification.verify(
+            model,
+            models.feeds_for(model, inputs, sizes, seed) if model and inputs else None,
+            profile=profile,
+            backend=models.find_backend(backend or "native"),
+            examples=examples,
+            operators=op or (),
+            sizes=sizes,
+            seed=seed,
+            progress=progress,
+        )
+    display.print_table(
+        ["input" if model else "operator", "result", "examples", "values"], result.rows
+    )
+    print(result)
+    raise Exit(0 if result.ok else 1)

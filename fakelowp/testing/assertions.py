@@ -1,0 +1,30 @@
+"""Assertions that explain what differs."""
+
+from fakelowp.arithmetic.formats import FormatLike
+from fakelowp.ops.arrays import ArrayLike, to_numpy
+from fakelowp.testing.comparison import compare
+
+
+def assert_same_bits(
+    actual: ArrayLike, expected: ArrayLike, *, format: FormatLike | None = None
+) -> None:
+    """Equal shapes and values. +0 and -0 differ, and any NaN equals any NaN.
+
+    `format` is the one in which a failure shows distances and bit patterns.
+    """
+    __tracebackhide__ = True
+    assert_close(actual, expected, format=format, max_ulp=0)
+
+
+def assert_close(
+    actual: ArrayLike, expected: ArrayLike, *, format: FormatLike | None = None, max_ulp: float = 1
+) -> None:
+    """Equal shapes, and values at most `max_ulp` steps of `format` apart; see `compare`."""
+    __tracebackhide__ = True
+    actual, expected = to_numpy(actual, "actual"), to_numpy(expected, "expected")
+    if actual.shape != expected.shape:
+        raise AssertionError(
+            f"actual has shape {actual.shape}, expected has shape {expected.shape}"
+        )
+    if not (comparison := compare(actual, expected, format=format, max_ulp=max_ulp)):
+        raise AssertionError(str(comparison))

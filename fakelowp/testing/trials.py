@@ -1,0 +1,111 @@
+"""One run of a backend against the reference."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from fakelowp._messages import one_line
+from fakelowp.arithmetic.catalog import PROFILES
+from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.backends import Backend, get_backend
+from fakelowp.graph.feeds import checked_feeds, describe_input
+from fakelowp.graph.loading import ModelLike, load_model
+from fakelowp.graph.nodes import name_of, operator_objection
+from fakelowp.graph.placement import Placement, Target, place
+from fakelowp.graph.program import Program
+from fakelowp.graph.session import build_program
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.kernels.protocol import Array
+from fakelowp.ops.arrays import ArrayLike
+from fakelowp.testing.comparison import Comparison, Pair, compare
+
+# For a backend that ignores the profile: the error allowed, relative to the largest output or 1.
+FLOAT32_TOLERANCE = 1e-3
+
+Status = Literal["passed", "failed", "inconclusive", "unsupported"]
+
+
+class Outcome(NamedTuple):
+    status: Status
+    explanation: str = ""
+    compared: int = 0
+
+
+def ignores_profile(backend: Backend) -> bool:
+    return bool(getattr(backend, "ignores_profile", False))
+
+
+class Trial:
+    """A model, offloaded to a backend and to the reference in the same regions."""
+
+    def __init__(self, model: ModelLike, profile: Profile | None, backend: Backend | None) -> None:
+        self.model = load_model(model)
+        self.inputs = [describe_input(value) for value in self.model.graph.inputs]
+        self.placement = place(self.model, profile, backend, as_stored=True)
+        self.targets = list(dict.fromkeys(filter(None, self.placement.targets.values())))
+        self.approximate = any(ignores_profile(target.backend) for target in self.targets)
+        self._reference = build_program(self.model, self._on_reference(), "reference")
+        self._offloaded: Program | None = None
+
+    def _on_reference(self) -> Placement:
+        twins = {
+            target: Target(
+                PROFILES["fp32"] if self.approximate else target.profile, get_backend("reference")
+            )
+            for target in self.targets
+        }
+        targets = {
+            node: twins[target] if target and not operator_objection(node) else None
+            for node, target in self.placement.targets.items()
+        }
+        return Placement(targets, keep_fp32=self.placement.keep_fp32)
+
+    def expected(self, feeds: Mapping[str, ArrayLike]) -> list[Array]:
+        return self._reference(checked_feeds(self.inputs, feeds))
+
+    def run(self, feeds: Mapping[str, ArrayLike]) -> Outcome:
+        """Bad feeds raise; whatever goes wrong in the backend is a failure."""
+        if not self.targets:
+            return Outcome("unsupported", "no node is offloaded, so there is nothing to verify")
+        expected = self.expected(feeds)
+        try:
+            self._offloaded = self._offloaded or build_program(self.model, self.placement)
+            # Copies, so that a backend which writes to its feeds cannot spoil the case.
+            actual = self._offloaded(
+                {k: x.copy() for k, x in checked_feeds(self.inputs, feeds).items()}
+            )
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:
+            return Outcome(
+                "failed", f"the backend raised {type(error).__name__}: {one_line(error)}"
+            )
+
+        for output, found, wanted in zip(self.model.graph.outputs, actual, expected, strict=True):
+            if problem := self._problem(found, wanted):
+                return Outcome("failed", f"output {name_of(output)!r}: {problem}")
+        numbers = sum(int((~np.isnan(x)).sum()) if is_float(x.dtype) else x.size for x in expected)
+        if not numbers:
+            return Outcome("inconclusive", "every output is NaN or empty, which proves nothing")
+        return Outcome("passed", compared=numbers)
+
+    def _problem(self, found: Array, wanted: Array) -> str | None:
+        if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+            return f"{found.dtype}{list(found.shape)} instead of {wanted.dtype}{list(wanted.shape)}"
+        if self.approximate and is_float(wanted.dtype):
+            comparison = _roughly(found, wanted)
+        else:
+            comparison = compare(found, wanted, format=self.targets[0].profile.storage)
+        return None if comparison.ok else str(comparison)
+
+
+@ieee_defaults
+def _roughly(found: Array, wanted: Array) -> Comparison:
+    pair = Pair(found, wanted, None)
+    limit = FLOAT32_TOLERANCE * np.abs(pair.expected).max(
+        initial=1, where=np.isfinite(pair.expected)
+    )
+    close = np.abs(pair.actual - pair.expected) <= limit
+    return pair.judge(pair.differs & ~close, f"by more than {limit:.3g}")

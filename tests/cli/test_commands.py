@@ -1,0 +1,85 @@
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+
+import fakelowp as fl
+from fakelowp.testing import assert_same_bits
+
+from support.models import mlp, normal, parse
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(mlp(), "m.onnx")
+    np.savez("in.npz", x=normal(3, 24).astype(np.float64))
+    np.savez("misnamed.npz", z=normal(3, 24))
+    np.savez("huge.npz", x=np.full((1, 24), 1e300))
+    np.savez("pickled.npz", x=np.array([{}]))
+    (tmp_path / "cut.onnx").write_bytes(mlp().SerializeToString()[:500])
+
+
+def test_run_saves_what_a_session_computes(cli):
+    status, output, _ = cli(
+        "run", "m.onnx", "--inputs", "in.npz", "--profile", "bf16-acc32", "-o", "out.npz"
+    )
+    assert (status, "[3, 5]" in output) == (0, True)
+    expected = fl.Session(mlp(), profile="bf16-acc32").run(None, {"x": normal(3, 24)})
+    assert_same_bits(np.load("out.npz")["y"], expected[0])
+
+
+def test_run_generates_inputs_of_a_given_size(cli):
+    assert "[7, 5]" in cli("run", "m.onnx", "--dim", "n=7")[1]
+
+
+def test_names_stay_text(cli):
+    model = parse("(float[1] x) => (y) { y = Atan(x) }")
+    model.graph.node[0].name = model.graph.node[0].output[0] = model.graph.output[0].name = (
+        "[/b]\x1b[2J"
+    )
+    onnx.save(model, "odd.onnx")
+    _, output, _ = cli("run", "odd.onnx")
+    assert output.count(r"[/b]\x1b[2J") == 2
+    assert "on the host" in output
+
+
+def test_verify_passes(cli):
+    status, output, _ = cli("verify", "--op", "Add", "--op", "Erf")
+    assert (status, output.count("passed")) == (0, 3)
+    assert cli("verify", "m.onnx", "--inputs", "in.npz")[0] == 0
+
+
+def test_a_mismatch_exits_1_and_its_replay_line_works(cli):
+    status, output, _ = cli("verify", "--op", "MatMul", "--backend", "support.backends:reversing")
+    assert (status, "shrunk case" in output) == (1, True)
+    command = shlex.split(output.partition("replay: fakelowp ")[2])
+    assert cli(*command)[:2] == (1, output)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run cut.onnx", "cut.onnx is truncated"),
+        ("run absent.onnx", "absent.onnx: No such file"),
+        ("run m.onnx --profile fp8", "unknown profile 'fp8'"),
+        ("run m.onnx --backend tpu", "unknown backend 'tpu'"),
+        ("run m.onnx --backend absent:Chip", "No module named 'absent'"),
+        ("run m.onnx --inputs misnamed.npz", "unknown input 'z'; use one of: x"),
+        ("run m.onnx --inputs huge.npz", "'x' has dtype float64"),
+        ("run m.onnx --inputs pickled.npz", "pickled.npz cannot be read"),
+        ("run m.onnx --inputs cut.onnx", "cut.onnx cannot be read"),
+        ("run m.onnx --dim batch=2", "unknown dynamic axis 'batch'; use one of: n"),
+        ("run m.onnx --dim n", "NAME=SIZE"),
+        ("run m.onnx -o absent/out.npz", "absent/out.npz: No such file"),
+        ("verify --op Matmul", "did you mean 'MatMul'"),
+        ("verify --inputs in.npz", "needs a MODEL"),
+        ("verify --examples 0", "--examples"),
+        ("frobnicate", "No such command"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_2(cli, arguments, message):
+    status, _, errors = cli(*arguments.split())
+    assert (status, errors.count("\n")) == (2, 1)
+    assert message in errors

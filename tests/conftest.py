@@ -1,0 +1,69 @@
+import hypothesis
+import numpy as np
+import pytest
+
+import fakelowp as fl
+from fakelowp import _native
+from fakelowp.cli import main
+
+hypothesis.settings.register_profile(
+    "fakelowp",
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("fakelowp")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--download", action="store_true", help="run the tests that download models")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("download") and not item.config.getoption("--download"):
+        pytest.skip("downloads a model; pass --download")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["native", "reference"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def isa(request):
+    before = _native.instruction_set()
+    _native.set_instruction_set(request.param)
+    yield request.param
+    _native.set_instruction_set(before)
+
+
+@pytest.fixture
+def threads():
+    before = fl.get_num_threads()
+    yield fl.set_num_threads
+    fl.set_num_threads(before)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line, and returns its exit status, output and errors."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")

@@ -1,0 +1,128 @@
+"""Every registered operator: native against the reference, and the reference against others."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+import fakelowp as fl
+from fakelowp.ops.catalog import OPERATORS
+from fakelowp.testing import assert_same_bits
+from fakelowp.testing.cases import operator_names
+
+from support.models import f32, parse
+
+STANDARD = sorted(name for domain, name in OPERATORS if not domain)
+PLAIN_TYPES = {
+    getattr(onnx.TensorProto, n) for n in ("FLOAT", "INT32", "INT64", "INT8", "UINT8", "BOOL")
+}
+
+
+def test_every_operator_is_in_the_sweep():
+    assert set(operator_names()) == {name for _, name in OPERATORS}
+
+
+@pytest.mark.parametrize("profile", ["fp32", "fp16-acc32", "bf16-acc16"])
+def test_native_matches_reference(profile):
+    result = fl.verify(profile=profile, examples=8, seed=1)
+    assert {row.status for row in result.rows} == {"passed"}, result
+
+
+def test_reference_matches_onnxruntime():
+    result = fl.verify(backend="onnxruntime", operators=STANDARD, examples=15)
+    assert {row.status for row in result.rows} == {"passed"}, result
+
+
+@cache
+def node_tests():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        cases = collect_testcases(None)
+    return [
+        case
+        for case in cases
+        if all(n.op_type in (*STANDARD, "Constant") and not n.domain for n in case.model.graph.node)
+        and all(
+            value.type.tensor_type.elem_type in PLAIN_TYPES
+            for value in (*case.model.graph.input, *case.model.graph.output)
+        )
+        and "training" not in case.name
+    ]
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def test_onnx_node_tests():
+    failures = {}
+    for case in node_tests():
+        try:
+            session = fl.Session(case.model, profile="fp32", strict=True)
+            for inputs, outputs in case.data_sets:
+                feeds = dict(zip(session.input_names, map(as_array, inputs), strict=True))
+                for found, wanted in zip(session.run(None, feeds), outputs, strict=True):
+                    np.testing.assert_allclose(
+                        found, as_array(wanted), case.rtol, case.atol, strict=True
+                    )
+        except (AssertionError, ValueError, TypeError) as error:
+            failures[case.name] = str(error)[:300]
+    assert len(node_tests()) > 500
+    # Spelled out in small operators, these need 1 + 3e-8 to be a float32.
+    impossible = {
+        name for name in failures if "small_log_probability" in name and "expanded" in name
+    }
+    assert {name: failures[name] for name in failures.keys() - impossible} == {}
+
+
+def run(text, backend="native", profile="fp16-acc32", **feeds):
+    return fl.Session(parse(text), profile=profile, backend=backend, strict=True).run(None, feeds)[
+        0
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op", "ufunc"),
+    {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}.items(),
+)
+def test_arithmetic_matches_numpy_float16(op, ufunc, rng, backend):
+    a, b = rng.standard_normal((2, 1000), np.float32)
+    result = run(f"(float[n] a, float[n] b) => (y) {{ y = {op}(a, b) }}", backend, a=a, b=b)
+    assert_same_bits(result, ufunc(a.astype(np.float16), b.astype(np.float16)))
+
+
+def test_a_composite_operator_rounds_its_result_once(backend):
+    text = "(float[1] a, float[1] b) => (y) { y = Sum(a, b, b) }"
+    assert run(text, backend, a=f32(2048.5), b=f32(1)) == 2050
+
+
+def test_gemm_adds_its_bias_in_float32(backend):
+    text = "(float[1, 2] a, float[2, 1] b, float[1] c) => (y) { y = Gemm(a, b, c) }"
+    assert run(text, backend, a=f32([2048, 1]), b=f32([1], [1]), c=f32(1)) == 2050
+
+
+def test_moving_data_never_rounds(backend):
+    x = f32([1e-30, 1 + 2**-20, 1e30])
+    text = "(float[1, 3] x) => (y) { t = Transpose(x) y = Concat<axis = 1>(t, t) }"
+    assert_same_bits(run(text, backend, x=x), np.repeat(x.T, 2, axis=1))
+
+
+def test_integers_are_never_rounded(backend):
+    x = np.array([2**40 + 1, -7])
+    text = "(int64[2] x) => (y) <int64 two = {2}> { s = Add(x, two) y = Div(s, two) }"
+    assert run(text, backend, x=x).tolist() == [2**39 + 1, -2]
+
+
+def test_other_float_dtypes_keep_their_dtype_and_round_once(backend):
+    result = run("(double[1] x) => (y) { y = Relu(x) }", backend, x=np.array([1 + 2**-11 + 2**-30]))
+    assert (result.dtype, result[0]) == (np.float64, 1 + 2**-10)
+
+
+def test_casts_round_once_and_saturate_integers():
+    text = "(int64[1] x) => (y) { y = Cast<to = 1>(x) }"
+    assert run(text, profile="fp32", x=np.array([2**60 + 2**36 + 1])) == 2**60 + 2**37
+    result = run("(float[4] x) => (y) { y = Cast<to = 3>(x) }", x=f32(np.nan, np.inf, -300, -1.9))
+    assert result.tolist() == [0, 127, -128, -1]
