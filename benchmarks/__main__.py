@@ -6,11 +6,16 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fakelowp as fl
-from benchmarks import arithmetic
+from benchmarks import arithmetic, nnpi
 from benchmarks.harness import Race, measure
 from fakelowp import _native
 
-SUITES = {"matmul": arithmetic.matmul, "round": arithmetic.rounding, "threads": arithmetic.threads}
+SUITES = {
+    "matmul": arithmetic.matmul,
+    "round": arithmetic.rounding,
+    "threads": arithmetic.threads,
+    "nnpi": nnpi.races,
+}
 
 
 def row(race: Race) -> str:

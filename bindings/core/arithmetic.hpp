@@ -53,4 +53,10 @@ enum class Binary { add, sub, mul, div, max, min, pow };
 
 enum class Reduction { sum, prod, max, min };
 
+enum class TableFunction { sigmoid, tanh, swish };
+constexpr int kHalfValues = 1 << 16, kTanhSegments = 118;
+
+// The arithmetic of an embedding sum.
+enum class Pooling { float32, table_only, fp32_sum, fp16_sum, fp16_sum_inverse_scale, nnpi };
+
 }  // namespace fakelowp

@@ -64,6 +64,34 @@ struct LinesCall {
   Narrowing write;
 };
 
+struct LayerNormCall {
+  const float* x;
+  const float* gamma;  // Already rounded, like beta; null for no affine step.
+  const float* beta;
+  float* y;
+  float* mean;
+  float* deviation;
+  Index rows;
+  Index length;
+  float epsilon;
+  float limit;  // 65504, or infinity for no clamping.
+};
+
+struct EmbeddingCall {
+  const std::uint8_t* table;
+  int bits;  // Per entry. Rows of 8 or 4 end with a scale and a bias.
+  Index row_bytes;
+  Index columns;
+  const Index* indices;
+  const Index* offsets;  // Where each bag starts, and where the last ends.
+  Index bags;
+  const float* weights;  // May be null.
+  float* out;
+  Pooling pooling;
+  Narrowing read;
+  bool flush_subnormals;
+};
+
 struct Kernels {
   const char* name;
   void (*round)(const RoundCall&);
@@ -73,6 +101,11 @@ struct Kernels {
   void (*binary)(Binary, const MapCall&);
   void (*reduce)(Reduction, const LinesCall&);
   void (*softmax)(const LinesCall&);
+  void (*tabulate)(TableFunction, const float* coefficients, float* table);
+  void (*look_up)(const float* table, const float* x, float* out, Index size);
+  void (*multiply_add)(const float* contiguous, const MapCall& factor_and_addend);
+  void (*nnpi_layer_norm)(const LayerNormCall&);
+  bool (*pool_rows)(const EmbeddingCall&);
 };
 
 // The instruction sets that this CPU runs, best last.

@@ -22,6 +22,18 @@ struct HalfStep {
   }
 };
 
+template <bool kFlushSums>
+struct FlushingHalfStep {
+  static constexpr int kRows = 4;
+  static constexpr float kSmallestNormal = 0x1p-14f;
+  explicit FlushingHalfStep(const Chain&) {}
+  FAKELOWP_INLINE F32 operator()(F32 a, F32 b, F32 sum) const {
+    const F32 product = through_half(flush(a, kSmallestNormal) * flush(b, kSmallestNormal));
+    sum = through_half(sum + flush(product, kSmallestNormal));
+    return kFlushSums ? flush(sum, kSmallestNormal) : sum;
+  }
+};
+
 // Narrower leaves a NaN's low bits clear, so no carry here can turn one into a number.
 struct BfloatStep {
   static constexpr int kRows = 3;
@@ -135,6 +147,9 @@ Advance choose(const DotCall& call) {
            is(unit.accumulator) && unit.product.overflow == kInfinity &&
            unit.accumulator.overflow == kInfinity;
   };
+  if (kConvertsHalves && unit.flush_products && all_are(is_half)) {
+    return unit.flush_sums ? advance<FlushingHalfStep<true>> : advance<FlushingHalfStep<false>>;
+  }
   if (unit.flush_products || unit.flush_sums) return advance<GeneralStep>;
   if (unit.fused && is_float32(unit.accumulator)) return advance<FusedStep>;
   if (kConvertsHalves && all_are(is_half)) return advance<HalfStep>;

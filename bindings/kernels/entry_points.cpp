@@ -4,6 +4,8 @@
 
 namespace fakelowp::FAKELOWP_ISA {
 
-const Kernels kKernels{kInstructionSet, round, pack, dot, unary, binary, reduce, softmax};
+const Kernels kKernels{kInstructionSet, round,           pack,     dot,      unary,
+                       binary,          reduce,          softmax,  tabulate, look_up,
+                       multiply_add,    nnpi_layer_norm, pool_rows};
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -14,5 +14,10 @@ void unary(Unary, const MapCall&);
 void binary(Binary, const MapCall&);
 void reduce(Reduction, const LinesCall&);
 void softmax(const LinesCall&);
+void tabulate(TableFunction, const float* coefficients, float* table);
+void look_up(const float* table, const float* x, float* out, Index size);
+void multiply_add(const float* contiguous, const MapCall& factor_and_addend);
+void nnpi_layer_norm(const LayerNormCall&);
+bool pool_rows(const EmbeddingCall&);
 
 }  // namespace fakelowp::FAKELOWP_ISA

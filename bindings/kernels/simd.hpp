@@ -218,7 +218,11 @@ FAKELOWP_INLINE V at_least(V x, V limit) {
 // Without fast-math GCC compares and blends, although one instruction has this very meaning.
 FAKELOWP_INLINE F32 at_most(F32 x, F32 limit) { return _mm512_min_ps(limit, x); }
 FAKELOWP_INLINE F32 at_least(F32 x, F32 limit) { return _mm512_max_ps(limit, x); }
+FAKELOWP_INLINE F64 at_most(F64 x, F64 limit) { return _mm512_min_pd(limit, x); }
+FAKELOWP_INLINE F64 at_least(F64 x, F64 limit) { return _mm512_max_pd(limit, x); }
 #elif defined(__AVX2__)
+FAKELOWP_INLINE F64 at_most(F64 x, F64 limit) { return _mm256_min_pd(limit, x); }
+FAKELOWP_INLINE F64 at_least(F64 x, F64 limit) { return _mm256_max_pd(limit, x); }
 FAKELOWP_INLINE F32 at_most(F32 x, F32 limit) { return _mm256_min_ps(limit, x); }
 FAKELOWP_INLINE F32 at_least(F32 x, F32 limit) { return _mm256_max_ps(limit, x); }
 #endif
@@ -239,6 +243,20 @@ template <class V>
 FAKELOWP_INLINE V with_sign_of(V magnitude, V x) {
   using Bits = typename Traits<V>::Bits;
   return (V)((Bits)magnitude | ((Bits)x & (Bits)splat<V>(-0.0)));
+}
+
+// Truncates. The values must fit.
+FAKELOWP_INLINE I32 to_int(F32 x) { return __builtin_convertvector(x, I32); }
+FAKELOWP_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+
+FAKELOWP_INLINE F32 gather(const float* table, I32 index) {
+#if defined(__AVX512F__)
+  return _mm512_i32gather_ps((__m512i)index, table, sizeof(float));
+#else
+  F32 v{};
+  for (int i = 0; i < kLanes; ++i) v[i] = table[index[i]];
+  return v;
+#endif
 }
 
 // The lanes of a float vector, as doubles.
@@ -276,6 +294,13 @@ template <int kFirst>
 FAKELOWP_INLINE F32 interleave(F32 a, F32 b) {
   return [&]<int... i>(std::integer_sequence<int, i...>) {
     return __builtin_shufflevector(a, b, (kFirst + i / 2 + i % 2 * kLanes)...);
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kFirst>
+FAKELOWP_INLINE F32 every_other(F32 a, F32 b) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+    return __builtin_shufflevector(a, b, (kFirst + 2 * i)...);
   }(std::make_integer_sequence<int, kLanes>());
 }
 

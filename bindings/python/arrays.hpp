@@ -7,6 +7,7 @@
 
 #include <stdexcept>
 
+#include "core/arithmetic.hpp"
 #include "core/layout.hpp"
 #include "core/threads.hpp"
 
@@ -20,6 +21,22 @@ template <class T>
 using Contiguous = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
 template <class T>
 using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+using In = const Strided<float>&;
+using Out = const Output<float>&;
+using To = const Narrowing&;
+
+inline auto array(const char* name) { return nb::arg(name).noconvert(); }
+
+// `members` must be in the order of the declaration.
+template <class Enum>
+void bind_enum(nb::module_& m, const char* name, std::initializer_list<const char*> members) {
+  nb::enum_<Enum> bound(m, name);
+  int value = 0;
+  for (const char* member : members) bound.value(member, static_cast<Enum>(value++));
+}
+
+void bind_nnpi(nb::module_& m);
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);

@@ -12,9 +12,6 @@ namespace fakelowp {
 namespace {
 
 using namespace nb::literals;
-using In = const Strided<float>&;
-using Out = const Output<float>&;
-using To = const Narrowing&;
 
 template <class T>
 void round(const Contiguous<T>& x, Out out, To to, Rounding mode, std::uint64_t seed) {
@@ -74,13 +71,6 @@ void softmax(const Contiguous<float>& x, Out out, To read, To write) {
   released([&] { active_kernels().softmax({x.data(), out.data(), lines, read, write}); });
 }
 
-template <class Enum>
-void bind_enum(nb::module_& m, const char* name, std::initializer_list<const char*> members) {
-  nb::enum_<Enum> bound(m, name);
-  int value = 0;
-  for (const char* member : members) bound.value(member, static_cast<Enum>(value++));
-}
-
 void bind_records(nb::module_& m) {
   bind_enum<Rounding>(
       m, "Rounding",
@@ -103,8 +93,7 @@ void bind_records(nb::module_& m) {
 }
 
 void bind_kernels(nb::module_& m) {
-  const auto x = "x"_a.noconvert(), a = "a"_a.noconvert(), b = "b"_a.noconvert(),
-             out = "out"_a.noconvert();
+  const auto x = array("x"), a = array("a"), b = array("b"), out = array("out");
   m.def("round", round<float>, x, out, "to"_a, "mode"_a, "seed"_a);
   m.def("round_doubles", round<double>, x, out, "to"_a, "mode"_a, "seed"_a);
   m.def("pack", pack, b, "read"_a);
@@ -118,9 +107,7 @@ void bind_kernels(nb::module_& m) {
 }
 
 void bind_settings(nb::module_& m) {
-  m.def(
-      "address", [](In x) { return reinterpret_cast<std::uintptr_t>(x.data()); },
-      "x"_a.noconvert());
+  m.def("address", [](In x) { return reinterpret_cast<std::uintptr_t>(x.data()); }, array("x"));
   m.def("num_threads", num_threads);
   m.def("set_num_threads", set_num_threads, "count"_a);
   m.def("instruction_set", [] { return active_kernels().name; });
@@ -146,6 +133,7 @@ void bind_settings(nb::module_& m) {
 NB_MODULE(_native, m) {
   fakelowp::bind_records(m);
   fakelowp::bind_kernels(m);
+  fakelowp::bind_nnpi(m);
   fakelowp::bind_settings(m);
   fakelowp::set_interrupt_poll([] {
     const nanobind::gil_scoped_acquire acquire;

@@ -27,6 +27,24 @@ PROFILES = {
     for name, unit in _DEFINED.items()
 }
 
+_NNPI_UNITS = {
+    "nnpi": Chain(FP16),
+    "nnpi-acc16": Chain(FP16, product=FP16, accumulator=FP16, flush_products=True, flush_sums=True),
+}
+PROFILES |= {
+    name: Profile(
+        name,
+        FP16,
+        unit,
+        saturate=True,
+        operators="nnpi",
+        fusions=("tanh-quantize", "dequantize-swish-quantize"),
+        evidence="Matches recordings of Caffe2's NNPI emulator for the operators that it defined;"
+        " the others follow the general rule. Not compared with a card.",
+    )
+    for name, unit in _NNPI_UNITS.items()
+}
+
 
 def get_profile(name_or_toml_path: ProfileLike) -> Profile:
     """A built-in profile by name, or the one in a TOML file. A Profile is returned as it is."""

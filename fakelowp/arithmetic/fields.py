@@ -24,11 +24,20 @@ def check_type(record: object, kind: type, *fields: str) -> None:
             raise TypeError(f"{field} must be a {kind.__name__}, not {value!r}")
 
 
-def check_choice(record: object, field: str, choices: Collection[str]) -> None:
-    value = getattr(record, field)
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value.lower() not in choices:
-        raise unknown(field, value, choices)
-    settle(record, field, value.lower())
+        raise unknown(name, value, choices)
+    return value.lower()
+
+
+def check_choice(record: object, field: str, choices: Collection[str]) -> None:
+    settle(record, field, one_of(field, getattr(record, field), choices))
+
+
+def check_choices(record: object, field: str, choices: Collection[str]) -> None:
+    if not isinstance(values := getattr(record, field), list | tuple):
+        raise TypeError(f"{field} must be a list, not {values!r}")
+    settle(record, field, tuple(one_of(f"entry of {field}", value, choices) for value in values))
 
 
 def settle(record: object, field: str, value: object) -> None:

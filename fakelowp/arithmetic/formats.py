@@ -158,3 +158,4 @@ class Narrowing(NamedTuple):
 
 
 FLOAT32 = Narrowing(FP32)
+HALF = Narrowing(FP16)

@@ -2,10 +2,14 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from typing import Literal, get_args
 
-from fakelowp.arithmetic.fields import check_type, settle
-from fakelowp.arithmetic.formats import Format, Narrowing, get_format
+from fakelowp.arithmetic.fields import check_choice, check_choices, check_type, settle
+from fakelowp.arithmetic.formats import FP16, Format, Narrowing, get_format
 from fakelowp.arithmetic.units import UNIT_FAMILIES, Unit
+
+OperatorSet = Literal["general", "nnpi"]
+Fusion = Literal["tanh-quantize", "dequantize-swish-quantize"]
 
 
 @dataclass(frozen=True)
@@ -13,7 +17,8 @@ class Profile:
     """Operators round their inputs and outputs to `storage`; dot products go through `unit`.
 
     With `saturate`, values beyond the range of a format become its largest value. With
-    `saturate_constants`, a graph's finite constants do so in any case.
+    `saturate_constants`, a graph's finite constants do so in any case. `operators` names a device's
+    own definitions of some operators, and `fusions` those of its fusions that change results.
     """
 
     name: str
@@ -22,12 +27,18 @@ class Profile:
     _: KW_ONLY
     saturate: bool = False
     saturate_constants: bool = True
+    operators: OperatorSet = "general"
+    fusions: tuple[Fusion, ...] = ()
     evidence: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         settle(self, "storage", get_format(self.storage))
         check_type(self, str, "name", "evidence")
         check_type(self, bool, "saturate", "saturate_constants")
+        check_choice(self, "operators", get_args(OperatorSet))
+        check_choices(self, "fusions", get_args(Fusion))
+        if self.operators == "nnpi" and self.storage != FP16:
+            raise ValueError(f"operators = 'nnpi' needs storage fp16, not {self.storage}")
         if not isinstance(self.unit, tuple(UNIT_FAMILIES.values())):
             raise TypeError(f"unit must be a dot-product unit such as fl.Chain, not {self.unit!r}")
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.fusions import Fused, find_fusions
 from fakelowp.graph.nodes import (
     attributes_of,
     constant_of,
@@ -34,14 +35,26 @@ def compile_nodes(
     keep_fp32: Collection[ir.Node] = (),
 ) -> Program:
     emulated, exact = Machine(kernels, profile), Machine(kernels, PROFILES["fp32"])
+    machines = {
+        node: exact if node in keep_fp32 or is_shape_arithmetic(node) else emulated
+        for node in nodes
+    }
+    fusions = find_fusions({node: None for node, on in machines.items() if on is emulated}, profile)
+    absorbed = {fused.activation for fused in fusions.values()}
     constants = Constants()
     steps = []
-    for node in nodes:
-        on = exact if node in keep_fp32 or is_shape_arithmetic(node) else emulated
-        if all(value is None or value in constants for value in node.inputs):
-            constants.fold(node_step(node, on, constants))
+    for node, on in machines.items():
+        if node in absorbed:
+            continue
+        step = (
+            _fused_step(node, fusions[node], on, constants)
+            if node in fusions
+            else node_step(node, on, constants)
+        )
+        if any(isinstance(argument, str) for argument in step.arguments):
+            steps.append(step)
         else:
-            steps.append(node_step(node, on, constants))
+            constants.fold(step)
     return Program(steps, [constants.get(v) if v in constants else name_of(v) for v in outputs])
 
 
@@ -97,3 +110,11 @@ def node_step(node: ir.Node, on: Machine, constants: Constants) -> Step:
     ]
     run = operator.bind(on, attributes_of(node), len(node.outputs))
     return Step(run, arguments, [name_of(value) for value in node.outputs], describe(node))
+
+
+def _fused_step(quantizer: ir.Node, fused: Fused, on: Machine, constants: Constants) -> Step:
+    def run(x: Array) -> list[Array]:
+        return [fused.function(on, on.as_float32(x), fused.scale, fused.zero_point)]
+
+    arguments = node_step(fused.activation, on, constants).arguments
+    return Step(run, arguments, [name_of(quantizer.outputs[0])], describe(quantizer))

@@ -1,7 +1,5 @@
 """Groups placed nodes into as few regions as their dependencies allow."""
 
-import heapq
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,6 +8,7 @@ import onnx_ir as ir
 
 from fakelowp.graph.nodes import outside_reads, reads
 from fakelowp.graph.placement import Target
+from fakelowp.graph.waves import waves
 
 
 @dataclass
@@ -38,38 +37,18 @@ class Region:
 
 
 def partition(targets: Mapping[ir.Node, Target | None]) -> list[Region]:
-    """Regions in an order in which they can run; a host node is a region by itself.
-
-    Work goes in waves: all that the host can do, then all that one target can. A wave reads only
-    from earlier ones, so there is no cycle, and ends only where it has to wait for another.
-    """
+    """Regions in an order in which they can run; a host node is a region by itself."""
     nodes = list(targets)
-    readers: dict[ir.Node, list[int]] = defaultdict(list)
-    waiting = []
-    ready: dict[Target | None, list[int]] = defaultdict(list)
-    for index, node in enumerate(nodes):
-        producers = {
-            producer for value in reads(node) if (producer := value.producer()) is not None
-        }
-        for producer in producers:
-            readers[producer].append(index)
-        waiting.append(len(producers))
-        if not producers:
-            ready[targets[node]].append(index)
+    numbers: dict[ir.Node | None, int] = {node: index for index, node in enumerate(nodes)}
+    needs = [
+        {numbers[v.producer()] for v in reads(node) if v.producer() is not None} for node in nodes
+    ]
+    groups: list[tuple[Target | None, list[ir.Node]]] = []
+    for target, members in waves(list(targets.values()), needs):
+        wave = [nodes[index] for index in members]
+        groups += [(target, wave)] if target else [(None, [node]) for node in wave]
 
-    waves: list[tuple[Target | None, list[ir.Node]]] = []
-    while candidates := [target for target, queue in ready.items() if queue]:
-        target = min(candidates, key=lambda t: -1 if t is None else ready[t][0])
-        wave = []
-        while ready[target]:
-            wave.append(nodes[heapq.heappop(ready[target])])
-            for index in readers[wave[-1]]:
-                waiting[index] -= 1
-                if not waiting[index]:
-                    heapq.heappush(ready[targets[nodes[index]]], index)
-        waves += [(target, wave)] if target else [(None, [node]) for node in wave]
-
-    inputs = [outside_reads(wave) for _, wave in waves]
+    inputs = [outside_reads(wave) for _, wave in groups]
     crossing = {value for values in inputs for value in values}
     return [
         Region(
@@ -78,5 +57,5 @@ def partition(targets: Mapping[ir.Node, Target | None]) -> list[Region]:
             read,
             [v for n in wave for v in n.outputs if v in crossing or v.is_graph_output()],
         )
-        for (target, wave), read in zip(waves, inputs, strict=True)
+        for (target, wave), read in zip(groups, inputs, strict=True)
     ]

@@ -5,11 +5,23 @@ import os
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fakelowp.arithmetic.fields import whole_number
-from fakelowp.arithmetic.formats import FP32, Narrowing, Rounding
-from fakelowp.arithmetic.units import Unit
-from fakelowp.kernels.protocol import Array, Binary, Floats, Packed, Reduction, Unary, product_shape
+from fakelowp.arithmetic.formats import FLOAT32, FP32, Narrowing, Rounding
+from fakelowp.arithmetic.nnpi_tables import TableFunction, coefficients
+from fakelowp.arithmetic.units import Chain, Unit
+from fakelowp.kernels.protocol import (
+    Array,
+    Bags,
+    Binary,
+    Floats,
+    Packed,
+    Pooling,
+    Reduction,
+    Unary,
+    product_shape,
+)
 
 try:
     import fakelowp._native as _native
@@ -22,6 +34,7 @@ except ImportError as error:
 MAX_THREADS = 1024
 _CACHE_LINE = 16  # floats
 _WORTH_ALIGNING = 1 << 13
+_EXACT_DEPTH = 256  # So many products of 8-bit integers add up to less than 2^24.
 
 num_threads = _native.num_threads
 
@@ -126,4 +139,57 @@ def reduce(op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Float
 def softmax(x: Floats, read: Narrowing, write: Narrowing) -> Floats:
     out = _empty(x.shape)
     _native.softmax(np.ascontiguousarray(x), out, _narrowing(read), _narrowing(write))
+    return out
+
+
+def integer_dot(a: Array, b: Array) -> NDArray[np.int64]:
+    total = np.zeros(product_shape(a.shape, b.shape), np.int64)
+    for k in range(0, a.shape[-1], _EXACT_DEPTH):
+        left, right = a[..., k : k + _EXACT_DEPTH], b[..., k : k + _EXACT_DEPTH, :]
+        operands = left.astype(np.float32), right.astype(np.float32)
+        total += dot(*operands, None, Chain(FP32), (FLOAT32, FLOAT32), FLOAT32).astype(np.int64)
+    return total
+
+
+def mac(a: Floats, b: Floats, c: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    out = _empty(a.shape)
+    _native.multiply_add(np.ascontiguousarray(a), b, c, out, _narrowing(read), _narrowing(write))
+    return out
+
+
+@cache
+def _table(function: TableFunction, instruction_set: str) -> Floats:
+    table = _empty((1 << 16,))
+    _native.tabulate(_native.TableFunction[function], coefficients(function), table)
+    return table
+
+
+def table_function(function: TableFunction, x: Floats) -> Floats:
+    out = _empty(x.shape)
+    _native.look_up(_table(function, _native.instruction_set()), np.ascontiguousarray(x), out)
+    return out
+
+
+def nnpi_layer_norm(
+    x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Narrowing
+) -> tuple[Floats, Floats, Floats]:
+    gamma, beta = (round(part, half) for part in affine) if affine else (None, None)
+    results = _empty(x.shape), _empty(x.shape[:1]), _empty(x.shape[:1])
+    _native.nnpi_layer_norm(np.ascontiguousarray(x), gamma, beta, *results, epsilon, half.overflow)
+    return results
+
+
+def pool_rows(bags: Bags, pooling: Pooling, read: Narrowing, flush_subnormals: bool) -> Floats:
+    out = _empty((len(bags.offsets) - 1, bags.columns))
+    _native.pool_rows(
+        np.ascontiguousarray(bags.table).view(np.uint8),
+        bags.bits,
+        np.ascontiguousarray(bags.indices),
+        bags.offsets,
+        None if bags.weights is None else np.ascontiguousarray(bags.weights),
+        out,
+        _native.Pooling[pooling],
+        _narrowing(read),
+        flush_subnormals,
+    )
     return out

@@ -1,11 +1,12 @@
 """What operators may ask of an implementation of the arithmetic."""
 
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fakelowp.arithmetic.formats import Narrowing, Rounding
+from fakelowp.arithmetic.nnpi_tables import TableFunction
 from fakelowp.arithmetic.units import Unit
 
 Array: TypeAlias = NDArray[Any]
@@ -17,6 +18,26 @@ Unary = Literal[
 ]  # fmt: skip
 Binary = Literal["add", "sub", "mul", "div", "max", "min", "pow"]
 Reduction = Literal["sum", "prod", "max", "min"]
+# The arithmetic of an embedding sum; docs/nnpi.md has the formulas.
+Pooling = Literal["float32", "table_only", "fp32_sum", "fp16_sum", "fp16_sum_inverse_scale", "nnpi"]
+
+
+class Bags(NamedTuple):
+    """Bag m sums the rows `indices[offsets[m]:offsets[m + 1]]` of a matrix.
+
+    With `bits` of 8 or 4, the matrix is uint8, and its rows end with a scale and a bias.
+    """
+
+    table: Array
+    bits: int
+    indices: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    weights: Floats | None
+
+    @property
+    def columns(self) -> int:
+        width: int = self.table.shape[1]
+        return width * 8 // self.bits - 8 if self.bits <= 8 else width
 
 
 class Packed:
@@ -69,6 +90,24 @@ class Kernels(Protocol):
 
     def softmax(self, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
         """Along the rows of a matrix."""
+
+    def integer_dot(self, a: Array, b: Array) -> NDArray[np.int64]:
+        """The exact [..., M, K] by [..., K, N] of 8-bit integers."""
+
+    def mac(self, a: Floats, b: Floats, c: Floats, read: Narrowing, write: Narrowing) -> Floats:
+        """NNPI's a * b + c. Only `a` is rounded by `read`; `b` and `c` broadcast to its shape."""
+
+    def table_function(self, function: TableFunction, x: Floats) -> Floats: ...
+
+    def nnpi_layer_norm(
+        self, x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Narrowing
+    ) -> tuple[Floats, Floats, Floats]:
+        """The normalised rows of a matrix, their means and their deviations."""
+
+    def pool_rows(
+        self, bags: Bags, pooling: Pooling, read: Narrowing, flush_subnormals: bool
+    ) -> Floats:
+        """`read` must be to fp16, unless the pooling is "float32"."""
 
 
 def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

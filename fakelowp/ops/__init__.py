@@ -1,5 +1,46 @@
-"""Operators: the functions on plain arrays, and the registry that graphs run on."""
+"""Operators on plain arrays, in any profile's arithmetic."""
 
 from fakelowp.ops.functions import matmul, round
+from fakelowp.ops.layers import (
+    add,
+    batch_norm,
+    dequantize,
+    div,
+    embedding_bag,
+    layer_norm,
+    linear,
+    logit,
+    mul,
+    quantize,
+    quantize_rowwise,
+    quantized_linear,
+    relu,
+    sigmoid,
+    softmax,
+    sub,
+    swish,
+    tanh,
+)
 
-__all__ = ["matmul", "round"]
+__all__ = [
+    "add",
+    "batch_norm",
+    "dequantize",
+    "div",
+    "embedding_bag",
+    "layer_norm",
+    "linear",
+    "logit",
+    "matmul",
+    "mul",
+    "quantize",
+    "quantize_rowwise",
+    "quantized_linear",
+    "relu",
+    "round",
+    "sigmoid",
+    "softmax",
+    "sub",
+    "swish",
+    "tanh",
+]

@@ -60,17 +60,28 @@ class Machine(NamedTuple):
         to = self.profile.to_operands[1]
         return self.kernels.pack(self.as_float32(b, to), to)
 
-    def matmul(self, a: Array, b: Array | Packed, write: Narrowing | None = None) -> Floats:
+    def matmul(
+        self,
+        a: Array,
+        b: Array | Packed,
+        write: Narrowing | None = None,
+        start: Floats | None = None,
+    ) -> Floats:
         """With the shapes of `numpy.matmul`. Operands are rounded to the unit's input formats."""
         shape = matmul_shape(a.shape, b.shape)
         read = self.profile.to_operands
         a = self.as_float32(a[None] if a.ndim == 1 else a, read[0])
         if not isinstance(b, Packed):
             b = self.as_float32(b[:, None] if b.ndim == 1 else b, read[1])
-        if b.ndim == 2 and a.ndim > 2 and a.flags.c_contiguous:
+        if (
+            b.ndim == 2
+            and a.ndim > 2
+            and a.flags.c_contiguous
+            and (start is None or start.ndim < 2)
+        ):
             a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         write = write or self.profile.to_storage
-        return self.kernels.dot(a, b, None, self.profile.unit, read, write).reshape(shape)
+        return self.kernels.dot(a, b, start, self.profile.unit, read, write).reshape(shape)
 
     def read(self, x: Floats) -> Term:
         """Starts a float32 formula from an operand rounded to storage."""

@@ -8,7 +8,7 @@ unsupported. A keyword `outputs` receives the node's number of outputs.
 import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -41,6 +41,8 @@ class Operator:
     as_matrix: Callable[[Array, Attributes], Array] | None = None
     # It decides its outputs' dtypes. Otherwise float outputs get that of the first float input.
     types_outputs: bool = False
+    # Devices' own definitions, by Profile.operators. They have the signature of `function`.
+    variants: dict[str, Callable[..., Any]] = field(default_factory=dict, compare=False)
 
     @cached_property
     def keywords(self) -> dict[str, tuple[Any, ...] | None]:
@@ -73,6 +75,7 @@ class Operator:
 
     def bind(self, on: Machine, attributes: Attributes, outputs: int) -> Callable[..., list[Array]]:
         keywords = {**attributes, "outputs": outputs} if "outputs" in self.keywords else attributes
+        function = self.variants.get(on.profile.operators, self.function)
         left_alone = {*self.parameters, *self.operands}
 
         def run(*inputs: Any) -> list[Array]:
@@ -85,7 +88,7 @@ class Operator:
             for i in floats:
                 if i not in left_alone:
                     arguments[i] = on.as_float32(inputs[i])
-            returned = self.function(on, *arguments, **keywords)
+            returned = function(on, *arguments, **keywords)
             results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
             if (
                 floats
@@ -105,6 +108,15 @@ def operator(name: str, **traits: Any) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         entry = Operator(name, function, **traits)
         REGISTERED.setdefault((entry.domain, name), []).append(entry)
+        return function
+
+    return register
+
+
+def variant(operator_set: str, name: str, domain: str = "") -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        for entry in REGISTERED[domain, name]:
+            entry.variants[operator_set] = function
         return function
 
     return register

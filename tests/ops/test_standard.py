@@ -1,5 +1,6 @@
 """Every registered operator: native against the reference, and the reference against others."""
 
+import re
 import warnings
 from functools import cache
 
@@ -19,12 +20,19 @@ PLAIN_TYPES = {
     getattr(onnx.TensorProto, n) for n in ("FLOAT", "INT32", "INT64", "INT8", "UINT8", "BOOL")
 }
 
+KNOWN_MISSES = re.compile(
+    # Spelled out in small operators, these need 1 + 3e-8 to be a float32.
+    "small_log_probability.*expanded"
+    # It counts what hangs over the end in the divisor; onnxruntime and PyTorch do not.
+    "|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+)
+
 
 def test_every_operator_is_in_the_sweep():
     assert set(operator_names()) == {name for _, name in OPERATORS}
 
 
-@pytest.mark.parametrize("profile", ["fp32", "fp16-acc32", "bf16-acc16"])
+@pytest.mark.parametrize("profile", ["fp32", "fp16-acc32", "bf16-acc16", "nnpi"])
 def test_native_matches_reference(profile):
     result = fl.verify(profile=profile, examples=8, seed=1)
     assert {row.status for row in result.rows} == {"passed"}, result
@@ -71,11 +79,7 @@ def test_onnx_node_tests():
         except (AssertionError, ValueError, TypeError) as error:
             failures[case.name] = str(error)[:300]
     assert len(node_tests()) > 500
-    # Spelled out in small operators, these need 1 + 3e-8 to be a float32.
-    impossible = {
-        name for name in failures if "small_log_probability" in name and "expanded" in name
-    }
-    assert {name: failures[name] for name in failures.keys() - impossible} == {}
+    assert {name: why for name, why in failures.items() if not KNOWN_MISSES.search(name)} == {}
 
 
 def run(text, backend="native", profile="fp16-acc32", **feeds):

@@ -1,7 +1,22 @@
 """The Kernels protocol in plain NumPy: the definition of every result."""
 
-from fakelowp.kernels.reference.dot import dot, pack
+from fakelowp.kernels.reference.dot import dot, integer_dot, pack
 from fakelowp.kernels.reference.elementwise import binary, reduce, softmax, unary
+from fakelowp.kernels.reference.embedding import pool_rows
+from fakelowp.kernels.reference.nnpi import mac, nnpi_layer_norm, table_function
 from fakelowp.kernels.reference.rounding import round
 
-__all__ = ["binary", "dot", "pack", "reduce", "round", "softmax", "unary"]
+__all__ = [
+    "binary",
+    "dot",
+    "integer_dot",
+    "mac",
+    "nnpi_layer_norm",
+    "pack",
+    "pool_rows",
+    "reduce",
+    "round",
+    "softmax",
+    "table_function",
+    "unary",
+]

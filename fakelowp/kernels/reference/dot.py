@@ -47,3 +47,8 @@ def _chain(a: Array, b: Array, sums: Array, unit: Chain) -> Array:
         if unit.flush_sums:
             sums = flush(sums, unit.accumulator.smallest_normal)
     return sums
+
+
+def integer_dot(a: Array, b: Array) -> Array:
+    # Every partial sum is an integer below 2^53, so BLAS's order of summation cannot matter.
+    return np.asarray(a.astype(np.float64) @ b.astype(np.float64), np.int64)

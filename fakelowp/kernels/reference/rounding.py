@@ -94,6 +94,12 @@ def add_to_odd(a: Array, b: Array) -> Array:
     return nudged
 
 
+def fma(a: Array, b: Array | float, c: Array | float) -> Floats:
+    """a * b + c of float32 values, rounded once to float32."""
+    product = np.multiply(a, b, dtype=np.float64)
+    return add_to_odd(product, np.asarray(c, np.float64)).astype(np.float32)
+
+
 def flush(x: Array, smallest_normal: float) -> Array:
     """Subnormals, -0 and NaN become +0."""
     return np.where(np.abs(x) >= smallest_normal, x, 0)

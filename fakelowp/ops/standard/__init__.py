@@ -7,8 +7,10 @@ from fakelowp.ops.standard import (
     indexing,
     linalg,
     normalization,
+    quantization,
     reductions,
     shapes,
+    windows,
 )
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "indexing",
     "linalg",
     "normalization",
+    "quantization",
     "reductions",
     "shapes",
+    "windows",
 ]

@@ -3,12 +3,12 @@
 from typing import Any, Literal
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, Narrowing, is_float
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.machine import Machine
 from fakelowp.ops.registry import operator
+from fakelowp.ops.standard.checks import dtype_of
 
 # Of TensorProto.DataType: bool, the integers of 8 bits or more, and the floats that have a sign.
 _DataType = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16, 17, 18, 19, 20, 23]
@@ -46,7 +46,7 @@ def convert(on: Machine, x: Array, dtype: np.dtype[Any], saturate: bool = True) 
 def cast(
     on: Machine, x: Array, *, to: _DataType, saturate: int = 1, round_mode: _RoundMode = "up"
 ) -> Array:
-    return convert(on, x, tensor_dtype_to_np_dtype(to), bool(saturate))
+    return convert(on, x, dtype_of(to), bool(saturate))
 
 
 @operator("CastLike", parameters=[1], types_outputs=True)

@@ -1,6 +1,7 @@
 """Checks and conversions of inputs that several families share."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -27,3 +28,17 @@ def check_same_dtype(*inputs: Array | Packed) -> None:
 def check_float(*inputs: Array | None) -> None:
     if any(x is not None and not is_float(x.dtype) for x in inputs):
         raise TypeError("the inputs must be floating-point; insert a Cast")
+
+
+def dtype_of(data_type: int) -> np.dtype[Any]:
+    # Imported late, because the array functions use these operators and must not load onnx.
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    return tensor_dtype_to_np_dtype(data_type)
+
+
+def per_channel(x: Array, *parameters: Array) -> list[Array]:
+    """Shaped to broadcast along axis 1 of `x`."""
+    if x.ndim < 2 or any(p.size != x.shape[1] for p in parameters):
+        raise ValueError("X must have channels on axis 1, and each parameter one value per channel")
+    return [p.reshape(-1, *[1] * (x.ndim - 2)) for p in parameters]

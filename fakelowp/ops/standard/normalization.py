@@ -1,12 +1,13 @@
 """Normalisations. Statistics stay float32 inside the operator."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.machine import Machine
 from fakelowp.ops.registry import operator
-from fakelowp.ops.standard.checks import check_float, trailing_axes
+from fakelowp.ops.standard.checks import check_float, per_channel, trailing_axes
 from fakelowp.ops.terms import Term
 
 
@@ -14,7 +15,7 @@ def _inverse_root(variance: Term, epsilon: float) -> Term:
     return 1 / (variance + epsilon).apply("sqrt")
 
 
-def _standardize(x: Term, axes: Sequence[int], epsilon: float) -> tuple[Term, Term, Term]:
+def standardize(x: Term, axes: Sequence[int], epsilon: float) -> tuple[Term, Term, Term]:
     mean = x.mean(axes)
     centred = x - mean
     inverse_deviation = _inverse_root((centred * centred).mean(axes), epsilon)
@@ -33,7 +34,7 @@ def layer_normalization(
     stash_type: Literal[1] = 1,
 ) -> tuple[Array, ...]:
     check_float(x, scale, bias)
-    y, mean, inverse_deviation = _standardize(on.read(x), trailing_axes(x, axis), epsilon)
+    y, mean, inverse_deviation = standardize(on.read(x), trailing_axes(x, axis), epsilon)
     y = y * on.read(scale)
     return tuple(map(on.write, (y if bias is None else y + on.read(bias), mean, inverse_deviation)))
 
@@ -52,3 +53,65 @@ def rms_normalization(
     v = on.read(x)
     mean_square = (v * v).mean(trailing_axes(x, axis))
     return on.write(v * _inverse_root(mean_square, epsilon) * on.read(scale))
+
+
+@operator("BatchNormalization")
+def batch_normalization(
+    on: Machine,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Array, ...]:
+    check_float(x, scale, bias, mean, variance)
+    gamma, beta, mu, var = map(on.read, per_channel(x, scale, bias, mean, variance))
+    v, running = on.read(x), []
+    if training_mode:
+        axes = [0, *range(2, x.ndim)]
+        batch_mean = v.mean(axes)
+        centred = v - batch_mean
+        batch_variance = (centred * centred).mean(axes)
+        for old, new in (mu, batch_mean), (var, batch_variance):
+            running.append(on.write(old * momentum + new * (1 - momentum)).ravel())
+        mu, var = batch_mean, batch_variance
+    return on.write((v - mu) * (gamma * _inverse_root(var, epsilon)) + beta), *running
+
+
+def _normalize_groups(
+    on: Machine, x: Array, scale: Array, bias: Array, groups: int, epsilon: float
+) -> Array:
+    check_float(x, scale, bias)
+    gamma, beta = map(on.read, per_channel(x, scale, bias))
+    if x.shape[1] % groups:
+        raise ValueError(f"the channels do not divide into {groups} groups")
+    grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+    y = standardize(on.read(grouped), [2], epsilon)[0].values.reshape(x.shape)
+    return on.write(on.exact(y) * gamma + beta)
+
+
+@operator("InstanceNormalization")
+def instance_normalization(
+    on: Machine, x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5
+) -> Array:
+    return _normalize_groups(on, x, scale, bias, scale.size, epsilon)
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    on: Machine,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> Array:
+    if scale.size == num_groups:  # Until opset 21, the parameters were per group.
+        scale, bias = (p.repeat(x.shape[1] // num_groups) for p in (scale, bias))
+    return _normalize_groups(on, x, scale, bias, num_groups, epsilon)

@@ -10,8 +10,7 @@ from onnx import helper
 
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.kernels.protocol import Array
-from fakelowp.ops.catalog import find_operator
-from fakelowp.ops.registry import DOMAIN
+from fakelowp.ops.catalog import domain_of, find_operator
 from fakelowp.testing.cases.case import Case
 from fakelowp.testing.samples import Kind, Shape, sample
 
@@ -85,7 +84,7 @@ class Dice:
         **attributes: Any,
     ) -> Case:
         """One node. Parameters are constants; other inputs after the first are so at times."""
-        domain = DOMAIN if find_operator(DOMAIN, self.op_type) else ""
+        domain = domain_of(self.op_type)
         operator = find_operator(domain, self.op_type, opset)
         names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
         tensors = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}

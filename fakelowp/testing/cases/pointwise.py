@@ -123,3 +123,39 @@ def layer_normalization(d: Dice) -> Case:
     if d.op_type == "RMSNormalization":
         return d.node(x, scale, axis=axis, epsilon=epsilon, opset=23)
     return d.node(x, scale, d.maybe(bias), axis=axis, epsilon=epsilon, outputs=d.choice(1, 3))
+
+
+@recipe("GlobalAveragePool GlobalMaxPool")
+def global_pooling(d: Dice) -> Case:
+    return d.node(d.floats(d.shape(3)))
+
+
+@recipe("BatchNormalization GroupNormalization InstanceNormalization")
+def channel_normalization(d: Dice) -> Case:
+    groups, (batch, per_group, *extents) = d.integer(1, 3), d.shape(3)
+    x = d.floats((batch, groups * per_group, *extents))
+    scale, bias, mean, variance = (d.floats(x.shape[1:2]) for _ in range(4))
+    if d.op_type == "BatchNormalization":
+        return d.node(x, scale, bias, mean, np.abs(variance), epsilon=1e-2)
+    return d.node(
+        x,
+        scale,
+        bias,
+        epsilon=1e-2,
+        num_groups=groups if d.op_type == "GroupNormalization" else None,
+    )
+
+
+@recipe("LayerNorm")
+def layer_norm(d: Dice) -> Case:
+    x = d.floats(d.shape(2, 3))
+    affine = [d.floats(x.shape[1:]) for _ in range(2 * d.flag())]
+    return d.node(x, *affine, outputs=3)
+
+
+@recipe("Logit")
+def logit(d: Dice) -> Case:
+    shape = d.shape()
+    return d.node(
+        d.choice(d.rng().random(shape, np.float32), d.floats(shape)), eps=d.choice(1e-6, 0.1)
+    )

@@ -1,6 +1,7 @@
 """Cases for the operators that go through the dot-product unit."""
 
 from dataclasses import replace
+from typing import Any
 
 from onnx import helper
 
@@ -58,4 +59,37 @@ def gemm(d: Dice) -> Case:
         transB=trans_b,
         alpha=d.choice(1.0, 0.3),
         beta=d.choice(1.0, -1.7),
+    )
+
+
+def _window(d: Dice, pooling: bool = False) -> tuple[Shape, Shape, dict[str, Any]]:
+    """The input's spatial extents, the kernel's, and the attributes that place the windows."""
+    kernel = tuple(d.integer(1, 3) for _ in range(d.choice(2, 1, 3)))
+    attributes: dict[str, Any] = {"strides": [d.integer(1, k) for k in kernel]}
+    if d.integer(0, 3) == 3:
+        attributes["auto_pad"] = d.choice("VALID", "SAME_UPPER", "SAME_LOWER")
+    else:
+        attributes["pads"] = [d.integer(0, k - 1) for k in kernel * 2]
+        attributes["dilations"] = [d.integer(1, 2) for _ in kernel]
+        attributes |= {"ceil_mode": d.flag()} if pooling else {}
+    return tuple(d.integer(2 * k - 1, 9) for k in kernel), kernel, attributes
+
+
+@recipe("Conv ConvTranspose")
+def convolution(d: Dice) -> Case:
+    extents, kernel, attributes = _window(d)
+    group, inputs, outputs = d.integer(1, 2), d.integer(1, 4), d.integer(1, 7)
+    channels = (group * outputs, inputs) if d.op_type == "Conv" else (group * inputs, outputs)
+    x, w = d.floats((d.integer(1, 2), group * inputs, *extents)), d.floats((*channels, *kernel))
+    return d.node(x, w, d.maybe(d.floats((group * outputs,))), group=group, **attributes)
+
+
+@recipe("AveragePool MaxPool")
+def pooling(d: Dice) -> Case:
+    extents, kernel, attributes = _window(d, pooling=True)
+    attributes |= (
+        {"outputs": d.integer(1, 2)} if d.op_type == "MaxPool" else {"count_include_pad": d.flag()}
+    )
+    return d.node(
+        d.floats((d.integer(1, 2), d.integer(1, 3), *extents)), kernel_shape=kernel, **attributes
     )

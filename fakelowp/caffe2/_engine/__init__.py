@@ -1,0 +1,1 @@
+"""What stands behind Caffe2's API: its operators, its runtime and its offload."""

@@ -1,0 +1,94 @@
+"""Caffe2's fusion of fake operators."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from fakelowp.caffe2._engine.arguments import arguments_by_name, make_argument
+from fakelowp.caffe2._engine.blobs import Message
+from fakelowp.caffe2.proto import caffe2_pb2
+
+__all__ = ["fakeFp16FuseOps"]
+
+
+def _take_affine_inputs(fused: Message, chain: Sequence[Message]) -> None:
+    fused.input.extend(op.input[1] for op in chain[1:])
+
+
+def _take_quantization(fused: Message, chain: Sequence[Message]) -> None:
+    given = arguments_by_name(chain[-1])
+    missing = {"Y_scale": -1.0, "Y_zero_point": -1}
+    kept = [argument for argument in chain[0].arg if argument.name not in missing]
+    del fused.arg[:]
+    fused.arg.extend(
+        [*kept, *(given.get(name, make_argument(name, value)) for name, value in missing.items())]
+    )
+
+
+_LAYER_NORM, _QUANTIZE = "LayerNormFakeFP16NNPI", "Int8QuantizeNNPI"
+_PASSES: list[tuple[list[str], str, Callable[[Message, Sequence[Message]], None]]] = [
+    ([_LAYER_NORM, "MulFakeFp16", "AddFakeFp16"], _LAYER_NORM, _take_affine_inputs),
+    (
+        ["Int8DequantizeNNPI", "SwishFakeFp16NNPI", _QUANTIZE],
+        "SwishFakeInt8NNPI",
+        _take_quantization,
+    ),
+    (["TanhFakeFp16NNPI", _QUANTIZE], "TanhQuantFakeFp16NNPI", _take_quantization),
+    ([_LAYER_NORM, _QUANTIZE], "LayerNormInt8QuantizeFakeNNPI", _take_quantization),
+]
+
+
+def fakeFp16FuseOps(netdef: Message) -> Message:
+    """A new net. An intermediate is fused away only if it has one reader and is not an output."""
+    net = caffe2_pb2.NetDef()
+    net.CopyFrom(netdef)
+    for pattern, op_type, complete in _PASSES:
+        ops, readers = list(net.op), _sole_readers(net)
+        replaced: dict[int, list[Message]] = {}
+        for start, first in enumerate(ops):
+            chain = [start]
+            while len(chain) < len(pattern) and chain[-1] in readers:
+                chain.append(readers[chain[-1]])
+            if (
+                len(first.input) != 1
+                or [ops[i].type for i in chain] != pattern
+                or not _can_wait(ops, chain)
+            ):
+                continue
+            fused = caffe2_pb2.OperatorDef()
+            fused.CopyFrom(first)
+            fused.type, fused.output[0] = op_type, ops[chain[-1]].output[0]
+            complete(fused, [ops[i] for i in chain])
+            replaced |= {i: [fused] * (i == chain[-1]) for i in chain}
+        result = caffe2_pb2.NetDef(
+            op=[op for i, old in enumerate(ops) for op in replaced.get(i, [old])]
+        )
+        del net.op[:]
+        net.op.extend(result.op)
+    return net
+
+
+def _sole_readers(net: Message) -> dict[int, int]:
+    """For each operator whose first output is read once, as a first input, the reader."""
+    writers: dict[str, tuple[int, int]] = {}
+    uses: dict[tuple[int, int] | None, list[tuple[int, int]]] = defaultdict(list)
+    for index, op in enumerate(net.op):
+        for position, name in enumerate(op.input):
+            uses[writers.get(name)].append((index, position))
+        writers |= {name: (index, position) for position, name in enumerate(op.output)}
+    for name in net.external_output:
+        uses.pop(writers.get(name), None)
+    return {
+        value[0]: found[0][0]
+        for value, found in uses.items()
+        if value and len(found) == 1 and value[1] == found[0][1] == 0
+    }
+
+
+def _can_wait(ops: Sequence[Message], chain: Sequence[int]) -> bool:
+    """The fused operator runs where the last of its chain did, so nothing between may notice."""
+    inputs = {name for i in chain for name in ops[i].input}
+    statistics = set(ops[chain[0]].output[1:])
+    between = [ops[i] for i in range(chain[0], chain[-1]) if i not in chain]
+    own = {name for i in chain[1:] for name in ops[i].input[1:]}
+    overwrites = any(set(op.output) & ((inputs - own) | statistics) for op in between)
+    return not overwrites and statistics.isdisjoint(own.union(*(op.input for op in between)))

@@ -1,0 +1,1 @@
+"""The counterpart of `caffe2.python.fakelowp`."""

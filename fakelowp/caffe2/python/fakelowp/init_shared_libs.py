@@ -1,0 +1,1 @@
+"""Importing this loaded Glow's shared library. fakelowp has nothing to load."""

@@ -1,0 +1,196 @@
+"""Two readings of a front end's translation: run each operator now, or record it in a model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from fakelowp.kernels.protocol import Array
+from fakelowp.ops.catalog import call, domain_of
+from fakelowp.ops.machine import Machine
+from fakelowp.ops.registry import DOMAIN
+
+OPSET = 24
+
+Extents: TypeAlias = tuple[int | None, ...]
+
+
+class Spec(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: Extents
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """A value of the model being recorded."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Extents
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+# An array, or while recording perhaps a Symbol.
+Value: TypeAlias = Any
+
+
+class Builder(Protocol):
+    def op(
+        self,
+        op_type: str,
+        *inputs: Value,
+        outputs: int = 1,
+        specs: Sequence[Spec] = (),
+        **attributes: Any,
+    ) -> Value:
+        """One value, or a list of several. `specs` describes them where ONNX cannot infer that."""
+
+
+class Eager(NamedTuple):
+    on: Machine
+
+    def op(
+        self,
+        op_type: str,
+        *inputs: Value,
+        outputs: int = 1,
+        specs: Sequence[Spec] = (),
+        **attributes: Any,
+    ) -> Value:
+        results = call(self.on, op_type, *inputs, outputs=outputs, **attributes)
+        return results[0] if outputs == 1 else results[:outputs]
+
+
+class Recorder:
+    """Arrays among a node's inputs become initializers. Nodes are named after `scope`."""
+
+    def __init__(self) -> None:
+        self.scope = ""
+        self.metadata: Mapping[str, str] = {}
+        self._model = onnx.ModelProto(
+            ir_version=10,
+            opset_import=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
+        )
+        self._graph = self._model.graph
+        self._uses: dict[str, int] = {}
+        self._small_constants: dict[str, onnx.TensorProto] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[list[str]]:
+        """Yields a list that afterwards holds the names of the nodes recorded meanwhile."""
+        names: list[str] = []
+        first = len(self._graph.node)
+        yield names
+        names += [node.name for node in self._graph.node[first:]]
+
+    def reserve(self, name: str) -> str:
+        """`name`, or a numbered form of it if it is taken."""
+        unique = name
+        while unique in self._uses:
+            self._uses[name] += 1
+            unique = f"{name}_{self._uses[name]}"
+        self._uses[unique] = 0
+        return unique
+
+    def input(
+        self, name: str, spec: Spec, declared: Sequence[int | str | None] | None = None
+    ) -> Symbol:
+        symbol = Symbol(self.reserve(name), *spec)
+        self._graph.input.append(
+            _value_info(symbol.name, spec.dtype, spec.shape if declared is None else declared)
+        )
+        return symbol
+
+    def constant(self, array: Array, name: str = "") -> Symbol:
+        symbol = Symbol(self.reserve(name or f"{self.scope}/constant"), array.dtype, array.shape)
+        self._graph.initializer.append(tensor := numpy_helper.from_array(array, symbol.name))
+        if array.size <= 64:
+            self._small_constants[symbol.name] = tensor
+        return symbol
+
+    def _symbol(self, value: Value) -> Symbol:
+        return value if isinstance(value, Symbol) else self.constant(np.asarray(value))
+
+    def op(
+        self,
+        op_type: str,
+        *inputs: Value,
+        outputs: int = 1,
+        specs: Sequence[Spec] = (),
+        **attributes: Any,
+    ) -> Value:
+        symbols = [None if value is None else self._symbol(value) for value in inputs]
+        while symbols and symbols[-1] is None:
+            symbols.pop()
+        name = self.reserve(f"{self.scope}/{op_type}")
+        results = [self.reserve(f"{name}:{i}") for i in range(outputs)]
+        stored: dict[str, Any] = {
+            k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v
+            for k, v in attributes.items()
+            if not _is_empty(v)
+        }
+        node = helper.make_node(
+            op_type,
+            [s.name if s else "" for s in symbols],
+            results,
+            name,
+            domain=domain_of(op_type),
+            **stored,
+        )
+        helper.set_metadata_props(node, dict(self.metadata))
+        specs = specs or self._inferred(node, [symbol for symbol in symbols if symbol])
+        self._graph.node.append(node)
+        made = [Symbol(result, *spec) for result, spec in zip(results, specs, strict=False)]
+        if node.domain:  # So that ONNX's inference can go on from here.
+            self._graph.value_info.extend(
+                _value_info(s.name, s.dtype, [None] * s.ndim) for s in made
+            )
+        return made[0] if outputs == 1 else made
+
+    def _inferred(self, node: onnx.NodeProto, inputs: Sequence[Symbol]) -> list[Spec]:
+        types = {s.name: _value_info(s.name, s.dtype, s.shape).type for s in inputs}
+        known = {
+            name: self._small_constants[name] for name in types if name in self._small_constants
+        }
+        try:
+            schema = onnx.defs.get_schema(node.op_type, OPSET)
+            inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, known)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise ValueError(str(error)) from None
+        return [
+            Spec(
+                helper.tensor_dtype_to_np_dtype(tensor.elem_type),
+                tuple(d.dim_value if d.HasField("dim_value") else None for d in tensor.shape.dim),
+            )
+            for tensor in (inferred[name].tensor_type for name in node.output)
+        ]
+
+    def finish(self, name: str, outputs: Mapping[str, Value]) -> onnx.ModelProto:
+        """Output names that are taken get a number. Their extents are left open."""
+        self._graph.name = name or "main"
+        for output, value in outputs.items():
+            symbol, output = self._symbol(value), self.reserve(output)
+            self._graph.node.append(
+                helper.make_node(
+                    "Identity", [symbol.name], [output], self.reserve(f"{output}/Identity")
+                )
+            )
+            self._graph.output.append(_value_info(output, symbol.dtype, [None] * symbol.ndim))
+        return self._model
+
+
+def _is_empty(attribute: Any) -> bool:
+    return isinstance(attribute, list | tuple) and not attribute
+
+
+def _value_info(
+    name: str, dtype: np.dtype[Any], shape: Sequence[int | str | None]
+) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
