@@ -3,7 +3,7 @@ DEV := .venv/bin
 DEMO := .venv-demo/bin
 STUBGEN := $(DEV)/python -m nanobind.stubgen --quiet -m fakelowp._native
 CXX_SOURCES := $(shell find bindings -name '*.cpp' -o -name '*.hpp')
-PY_SOURCES := $(shell find fakelowp -name '*.py')
+PY_SOURCES := $(shell find fakelowp pytest_fakelowp -name '*.py')
 
 .PHONY: demo test lint format bench dev stub clean
 

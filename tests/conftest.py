@@ -4,6 +4,8 @@ import pytest
 
 import fakelowp as fl
 from fakelowp import _native
+from fakelowp.caffe2._engine.flags import FLAGS
+from fakelowp.caffe2.python import workspace
 from fakelowp.cli import main
 
 hypothesis.settings.register_profile(
@@ -23,6 +25,15 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("download") and not item.config.getoption("--download"):
         pytest.skip("downloads a model; pass --download")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_caffe2_state():
+    flags = dict(FLAGS)
+    workspace.SwitchWorkspace("default")
+    workspace.ResetWorkspace()
+    yield
+    FLAGS.update(flags)
 
 
 @pytest.fixture

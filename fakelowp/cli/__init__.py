@@ -8,7 +8,7 @@ import typer
 
 from fakelowp import __version__
 from fakelowp._messages import one_line, printable
-from fakelowp.cli import convert, run, verify
+from fakelowp.cli import convert, golden, run, verify
 
 BAD_INPUT = 2
 
@@ -16,6 +16,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 app.command()(run.run)
 app.command()(verify.verify)
 app.command()(convert.convert)
+app.add_typer(golden.app, name="golden")
 
 
 @app.callback(invoke_without_command=True)

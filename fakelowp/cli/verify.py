@@ -1,5 +1,6 @@
 """fakelowp verify"""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +23,13 @@ def verify(
     examples: Annotated[
         int | None, Option(min=1, help="[default: 12 per operator, 3 for a model]")
     ] = None,
+    any_order: Annotated[
+        bool, Option("--any-order", help="Hold sums to derived bounds, not to bits.")
+    ] = False,
     seed: options.Seed = 0,
+    save: Annotated[
+        Path | None, Option(metavar="FILE", help="Save a failing case as a golden file.")
+    ] = None,
 ) -> None:
     """Compare a backend with the reference, bit for bit. Exits 1 unless that passes."""
     from fakelowp.cli import display, models
@@ -40,6 +47,7 @@ def verify(
             examples=examples,
             operators=op or (),
             sizes=sizes,
+            any_order=any_order,
             seed=seed,
             progress=progress,
         )
@@ -47,4 +55,7 @@ def verify(
         ["input" if model else "operator", "result", "examples", "values"], result.rows
     )
     print(result)
+    if save and result.failure:
+        result.failure.save(save)
+        print(f"saved: fakelowp golden check {shlex.join([str(save), '--backend', str(backend)])}")
     raise Exit(0 if result.ok else 1)

@@ -164,3 +164,8 @@ def _sort(graph: ir.Graph) -> None:
             raise ValueError(f"nothing defines the graph's output {value.name!r}")
     if not in_order:
         graph.sort()
+
+
+def self_contained(model: ModelLike) -> onnx.ModelProto:
+    """The model as it is, with any external data read in. `load_model` does the checks."""
+    return model if isinstance(model, onnx.ModelProto) else onnx.load(model, format="protobuf")

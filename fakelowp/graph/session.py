@@ -14,7 +14,7 @@ from fakelowp.graph.host import host_step
 from fakelowp.graph.loading import ModelLike, load_model
 from fakelowp.graph.nodes import constant_of, name_of
 from fakelowp.graph.partition import Region, partition
-from fakelowp.graph.placement import Placement, Target, announce, place
+from fakelowp.graph.placement import Placement, announce, place
 from fakelowp.graph.program import Program, Step
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.protocol import Array
@@ -72,17 +72,14 @@ def build_program(
     backends |= set() if backend is None else {get_backend(backend).name}
     # The reference has to run without the extension, host nodes included.
     host_kernels = "reference" if backends == {"reference"} else "native"
-    steps = [
-        _region_step(region, region.target, model, placement)
-        if region.target
-        else host_step(region, model.opset_imports, get_kernels(host_kernels))
-        for region in regions
-    ]
+    steps = [region_step(region, model, placement, host_kernels) for region in regions]
     outputs = [name_of(v) if v.const_value is None else constant_of(v) for v in model.graph.outputs]
     return Program(steps, outputs)
 
 
-def _region_step(region: Region, target: Target, model: ir.Model, placement: Placement) -> Step:
+def region_step(region: Region, model: ir.Model, placement: Placement, host_kernels: str) -> Step:
+    if (target := region.target) is None:
+        return host_step(region, model.opset_imports, get_kernels(host_kernels))
     backend = target.backend
     if isinstance(backend, KernelBackend):
         # What its compile() does, without copying every weight into a ModelProto and back.

@@ -2,6 +2,7 @@
 
 from fakelowp.arithmetic.formats import FormatLike
 from fakelowp.ops.arrays import ArrayLike, to_numpy
+from fakelowp.testing.bounds import Bound
 from fakelowp.testing.comparison import compare
 
 
@@ -22,9 +23,20 @@ def assert_close(
     """Equal shapes, and values at most `max_ulp` steps of `format` apart; see `compare`."""
     __tracebackhide__ = True
     actual, expected = to_numpy(actual, "actual"), to_numpy(expected, "expected")
-    if actual.shape != expected.shape:
-        raise AssertionError(
-            f"actual has shape {actual.shape}, expected has shape {expected.shape}"
-        )
+    _assert_shape(actual.shape, expected.shape)
     if not (comparison := compare(actual, expected, format=format, max_ulp=max_ulp)):
         raise AssertionError(str(comparison))
+
+
+def assert_within(actual: ArrayLike, bound: Bound) -> None:
+    """Every element inside a bound from `matmul_bound` or `sum_bound`."""
+    __tracebackhide__ = True
+    _assert_shape(to_numpy(actual, "actual").shape, bound.low.shape)
+    if not (comparison := bound.check(actual)):
+        raise AssertionError(str(comparison))
+
+
+def _assert_shape(actual: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    __tracebackhide__ = True
+    if actual != expected:
+        raise AssertionError(f"actual has shape {actual}, expected has shape {expected}")

@@ -73,7 +73,9 @@ class Pair:
                 " as comparisons never broadcast"
             )
         self.shape, self.floats = a.shape, is_float(a.dtype) and is_float(b.dtype)
-        if not self.floats and not {a.dtype.kind, b.dtype.kind} <= set("biu"):
+        if not self.floats and not all(
+            x.dtype.kind in "biu" or "int" in x.dtype.name for x in (a, b)
+        ):
             raise TypeError(
                 f"actual has dtype {a.dtype} and expected has dtype {b.dtype}; both must be"
                 " floating-point, or both integer or boolean"

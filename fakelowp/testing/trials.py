@@ -1,30 +1,32 @@
 """One run of a backend against the reference."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from fakelowp._messages import one_line
 from fakelowp.arithmetic.catalog import PROFILES
-from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.formats import Format, is_float
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import Backend, get_backend
 from fakelowp.graph.feeds import checked_feeds, describe_input
 from fakelowp.graph.loading import ModelLike, load_model
-from fakelowp.graph.nodes import name_of, operator_objection
+from fakelowp.graph.nodes import operator_objection
 from fakelowp.graph.placement import Placement, Target, place
 from fakelowp.graph.program import Program
 from fakelowp.graph.session import build_program
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.arrays import ArrayLike
+from fakelowp.testing.bounds import Bound
 from fakelowp.testing.comparison import Comparison, Pair, compare
 
 # For a backend that ignores the profile: the error allowed, relative to the largest output or 1.
 FLOAT32_TOLERANCE = 1e-3
 
-Status = Literal["passed", "failed", "inconclusive", "unsupported"]
+# "unjudged": the bits differ, but summation order may explain that, and no bound is derived.
+Status = Literal["passed", "failed", "inconclusive", "unjudged", "unsupported"]
 
 
 class Outcome(NamedTuple):
@@ -46,10 +48,10 @@ class Trial:
         self.placement = place(self.model, profile, backend, as_stored=True)
         self.targets = list(dict.fromkeys(filter(None, self.placement.targets.values())))
         self.approximate = any(ignores_profile(target.backend) for target in self.targets)
-        self._reference = build_program(self.model, self._on_reference(), "reference")
+        self._reference = build_program(self.model, self.on_reference(), "reference")
         self._offloaded: Program | None = None
 
-    def _on_reference(self) -> Placement:
+    def on_reference(self) -> Placement:
         twins = {
             target: Target(
                 PROFILES["fp32"] if self.approximate else target.profile, get_backend("reference")
@@ -65,7 +67,7 @@ class Trial:
     def expected(self, feeds: Mapping[str, ArrayLike]) -> list[Array]:
         return self._reference(checked_feeds(self.inputs, feeds))
 
-    def run(self, feeds: Mapping[str, ArrayLike]) -> Outcome:
+    def run(self, feeds: Mapping[str, ArrayLike], bounds: Sequence[Bound] | None = None) -> Outcome:
         """Bad feeds raise; whatever goes wrong in the backend is a failure."""
         if not self.targets:
             return Outcome("unsupported", "no node is offloaded, so there is nothing to verify")
@@ -83,22 +85,45 @@ class Trial:
                 "failed", f"the backend raised {type(error).__name__}: {one_line(error)}"
             )
 
-        for output, found, wanted in zip(self.model.graph.outputs, actual, expected, strict=True):
-            if problem := self._problem(found, wanted):
-                return Outcome("failed", f"output {name_of(output)!r}: {problem}")
-        numbers = sum(int((~np.isnan(x)).sum()) if is_float(x.dtype) else x.size for x in expected)
-        if not numbers:
+        format = self.targets[0].profile.storage
+        for index, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+            if problem := difference(
+                found, wanted, format, self.approximate, bounds[index] if bounds else None
+            ):
+                return Outcome(
+                    "failed", f"output {self.model.graph.outputs[index].name!r}: {problem}"
+                )
+        evidence = [bound.low for bound in bounds] if bounds else expected
+        if proves_nothing(evidence):
             return Outcome("inconclusive", "every output is NaN or empty, which proves nothing")
-        return Outcome("passed", compared=numbers)
+        return Outcome("passed", compared=sum(map(_numbers, evidence)))
 
-    def _problem(self, found: Array, wanted: Array) -> str | None:
-        if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
-            return f"{found.dtype}{list(found.shape)} instead of {wanted.dtype}{list(wanted.shape)}"
-        if self.approximate and is_float(wanted.dtype):
-            comparison = _roughly(found, wanted)
-        else:
-            comparison = compare(found, wanted, format=self.targets[0].profile.storage)
-        return None if comparison.ok else str(comparison)
+
+@ieee_defaults
+def _numbers(x: Array) -> int:
+    return int((~np.isnan(x)).sum()) if is_float(x.dtype) else x.size
+
+
+def proves_nothing(outputs: Iterable[Array]) -> bool:
+    return not any(map(_numbers, outputs))
+
+
+def difference(
+    found: Array,
+    wanted: Array,
+    format: Format | None,
+    approximate: bool,
+    bound: Bound | None = None,
+) -> str | None:
+    if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
+        return f"{found.dtype}{list(found.shape)} instead of {wanted.dtype}{list(wanted.shape)}"
+    if bound and is_float(wanted.dtype):
+        comparison = bound.check(found)
+    elif approximate and is_float(wanted.dtype):
+        comparison = _roughly(found, wanted)
+    else:
+        comparison = compare(found, wanted, format=format)
+    return None if comparison.ok else str(comparison)
 
 
 @ieee_defaults

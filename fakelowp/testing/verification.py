@@ -2,7 +2,8 @@
 
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,11 +14,14 @@ from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import Backend, BackendLike, get_backend
 from fakelowp.graph.feeds import checked_feeds
-from fakelowp.graph.loading import ModelLike
+from fakelowp.graph.loading import ModelLike, self_contained
+from fakelowp.graph.nodes import name_of
 from fakelowp.ops.arrays import ArrayLike
+from fakelowp.testing.any_order import run_in_any_order
 from fakelowp.testing.cases import cases_of, operator_names
 from fakelowp.testing.cases.case import Case, describe_tensors
 from fakelowp.testing.generated_feeds import generate_feeds
+from fakelowp.testing.golden import Golden
 from fakelowp.testing.samples import KINDS, Kind
 from fakelowp.testing.search import search
 from fakelowp.testing.shrinking import Tensors, shrink
@@ -42,11 +46,15 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Verification:
-    """`ok` means that nothing failed, and that something other than NaN was compared."""
+    """`ok` means that nothing failed, and that something other than NaN was compared.
+
+    `failure` is the shrunk case with the reference's outputs; `.failure.save(path)` keeps it.
+    """
 
     title: str
     rows: Sequence[Row]
     notes: Sequence[str] = ()
+    failure: Golden | None = field(default=None, repr=False)
 
     @property
     def status(self) -> Status:
@@ -72,7 +80,7 @@ class Verification:
             f"{self.status}: {self.title};"
             f" {counted(examples, 'example')}, {counted(compared, 'value')} agreed"
         ]
-        for status in "failed", "inconclusive", "unsupported":
+        for status in "failed", "unjudged", "inconclusive", "unsupported":
             if names := [row.name for row in self.rows if row.status == status]:
                 lines.append(f"{status}: {listing(names)}")
         return printable("\n".join([*lines, *self.notes]))
@@ -87,6 +95,7 @@ def verify(
     examples: int | None = None,
     operators: Iterable[str] = (),
     sizes: Mapping[str, int] | None = None,
+    any_order: bool = False,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Verification:
@@ -95,118 +104,151 @@ def verify(
     Without a model, hypothesis draws `examples` cases (12; five times as many for MatMul) for each
     of `operators` (all). A model runs on `feeds`, or on `examples` (3) generated inputs whose
     dynamic axes have the given `sizes`. `profile` defaults to the one that an offloaded model
-    stores, else to fp16-acc32. `progress(name, done, total)` is called before each part.
+    stores, else to fp16-acc32. With `any_order`, sums need only lie within their derived bounds.
+    `progress(name, done, total)` is called before each part.
     """
-    chosen, backend = None if profile is None else get_profile(profile), get_backend(backend)
-    seed = whole_number("seed", seed, 0, 2**64 - 1)
-    if examples is not None:
-        examples = whole_number("examples", examples, 1, 10**9)
-    progress = progress or (lambda name, done, total: None)
     names = [operators] if isinstance(operators, str) else list(operators)
-    if model is None:
-        if feeds is not None or sizes:
-            raise ValueError("inputs and sizes need a model; without one, verify draws its own")
-        chosen = chosen or get_profile(DEFAULT_PROFILE)
-        return _sweep(
-            names or operator_names(),
-            chosen,
-            backend,
-            examples or _OPERATOR_EXAMPLES,
-            seed,
-            progress,
-        )
-    if names:
+    if model is None and (feeds is not None or sizes):
+        raise ValueError("inputs and sizes need a model; without one, verify draws its own")
+    if model is not None and names:
         raise ValueError("operators narrow the sweep; they cannot be combined with a model")
     if feeds is not None and sizes:
         raise ValueError("sizes are for generated inputs; give either inputs or sizes")
-
-    trial = Trial(model, chosen, backend)
-    chosen = chosen or (trial.targets[0].profile if trial.targets else get_profile(DEFAULT_PROFILE))
-
-    def example(index: int) -> Tensors:
-        if feeds is not None:
-            return checked_feeds(trial.inputs, feeds)
-        kinds = _MODEL_KINDS[0 if trial.approximate else index % len(_MODEL_KINDS)]
-        rng = np.random.default_rng([seed, index])
-        return generate_feeds(trial.model.graph, sizes or {}, rng, kinds, chosen.storage)
-
-    count = 1 if feeds is not None else examples or _MODEL_EXAMPLES
-    rows, notes = _check_model(trial, example, count, progress)
-    if rows[-1].status == "failed":
-        given = (
-            ["--inputs", "INPUTS"] if feeds is not None else ["--seed", seed, "--examples", count]
-        )
-        dims = [
-            word for name, size in (sizes or {}).items() for word in ("--dim", f"{name}={size}")
-        ]
-        path = "MODEL" if hasattr(model, "graph") else model
-        notes.append(_replay(chosen, backend, path, *given, *dims))
-    return Verification(_title(chosen, backend), rows, notes)
-
-
-def _check_model(
-    trial: Trial, example: Callable[[int], Tensors], count: int, progress: Progress
-) -> tuple[list[Row], list[str]]:
-    rows = []
-    notes = (
-        [f"on the host: {listing(list(map(str, nodes)))}"]
-        if (nodes := trial.placement.host_nodes)
-        else []
+    usual = _OPERATOR_EXAMPLES if model is None else _MODEL_EXAMPLES
+    verifier = _Verifier(
+        get_profile(DEFAULT_PROFILE if profile is None else profile),
+        get_backend(backend),
+        whole_number("examples", usual if examples is None else examples, 1, 10**9),
+        any_order,
+        whole_number("seed", seed, 0, 2**64 - 1),
+        progress or (lambda name, done, total: None),
     )
-    for index in range(count):
-        progress(name := f"example {index + 1}", index, count)
-        outcome = trial.run(feeds := example(index))
-        rows.append(Row(name, outcome.status, 1, outcome.compared))
-        if outcome.status == "failed":
-            axes = {wanted.name: wanted.shape or () for wanted in trial.inputs}
-            feeds = shrink(feeds, axes, _fails(trial.run), _SHRINK_SECONDS)
-            return rows, [*notes, _failure(describe_tensors(feeds), trial.run(feeds), outcome)]
-        if outcome.explanation and outcome.explanation not in notes:
-            notes.append(outcome.explanation)
-    return rows, notes
+    if model is None:
+        return verifier.sweep(names or operator_names())
+    trial = Trial(model, None if profile is None else verifier.profile, verifier.backend)
+    if trial.targets:
+        verifier = replace(verifier, profile=trial.targets[0].profile)
+    return verifier.check_model(model, trial, feeds, sizes or {})
 
 
-def _sweep(
-    names: list[str],
-    profile: Profile,
-    backend: Backend,
-    examples: int,
-    seed: int,
-    progress: Progress,
-) -> Verification:
-    kinds = ("integers", "normal") if ignores_profile(backend) else KINDS
-    strategies = {name: cases_of(name, profile, kinds) for name in names}
+@dataclass(frozen=True)
+class _Verifier:
+    profile: Profile
+    backend: Backend
+    examples: int
+    any_order: bool
+    seed: int
+    progress: Progress
 
-    def run(case: Case) -> Outcome:
-        trial = Trial(case.model, profile, backend)
+    def run(self, trial: Trial, feeds: Tensors) -> Outcome:
+        return run_in_any_order(trial, feeds) if self.any_order else trial.run(feeds)
+
+    def run_case(self, case: Case) -> Outcome:
+        trial = Trial(case.model, self.profile, self.backend)
         on_host = case.nodes[-1].op_type in (node.op_type for node in trial.placement.host_nodes)
-        return Outcome("unsupported") if on_host else trial.run(case.feeds)
+        return Outcome("unsupported") if on_host else self.run(trial, case.feeds)
 
-    rows: list[Row] = []
-    notes: list[str] = []
-    for name, strategy in strategies.items():
-        progress(name, len(rows), len(strategies))
-        count = examples * (_MATMUL_WEIGHT if name == "MatMul" else 1)
-        # One explained failure is enough to act on, and shrinking costs far more than finding.
-        outcomes, case = search(strategy, run, count, seed, shrinks=not notes)
-        ran = [outcome for outcome in outcomes if outcome.status != "unsupported"]
-        compared = sum(outcome.compared for outcome in ran)
-        status: Status = (
-            "failed" if case else "passed" if compared else "inconclusive" if ran else "unsupported"
-        )
-        rows.append(Row(name, status, len(ran), compared))
-        if case and not notes:
-            case = _shrunk(case, run)
-            notes.append(_failure(repr(case), run(case), outcomes[-1]))
-            notes.append(
-                _replay(profile, backend, "--op", name, "--seed", seed, "--examples", examples)
+    def check_model(
+        self, model: ModelLike, trial: Trial, given: Tensors | None, sizes: Mapping[str, int]
+    ) -> Verification:
+        rows, on_host = [], trial.placement.host_nodes
+        notes = [f"on the host: {listing(list(map(str, on_host)))}"] * bool(on_host)
+        count = self.examples if given is None else 1
+        for index in range(count):
+            self.progress(name := f"example {index + 1}", index, count)
+            feeds = (
+                self._generated(trial, sizes, index)
+                if given is None
+                else checked_feeds(trial.inputs, given)
             )
-    return Verification(_title(profile, backend), rows, notes)
+            outcome = self.run(trial, feeds)
+            rows.append(Row(name, outcome.status, 1, outcome.compared))
+            if outcome.status == "failed":
+                axes = {wanted.name: wanted.shape or () for wanted in trial.inputs}
+                feeds = shrink(feeds, axes, _fails(partial(self.run, trial)), _SHRINK_SECONDS)
+                notes.append(_failure(describe_tensors(feeds), self.run(trial, feeds), outcome))
+                source = (
+                    [f"--dim={axis}={size}" for axis, size in sizes.items()]
+                    if given is None
+                    else ["--inputs", "INPUTS"]
+                )
+                notes.append(self._replay("MODEL" if hasattr(model, "graph") else model, *source))
+                return Verification(self._title(), rows, notes, self._golden(model, trial, feeds))
+            if outcome.explanation and outcome.explanation not in notes:
+                notes.append(outcome.explanation)
+        return Verification(self._title(), rows, notes)
+
+    def _generated(self, trial: Trial, sizes: Mapping[str, int], index: int) -> Tensors:
+        kinds = _MODEL_KINDS[0 if trial.approximate else index % len(_MODEL_KINDS)]
+        rng = np.random.default_rng([self.seed, index])
+        return generate_feeds(trial.model.graph, sizes, rng, kinds, self.profile.storage)
+
+    def sweep(self, names: list[str]) -> Verification:
+        kinds = ("integers", "normal") if ignores_profile(self.backend) else KINDS
+        strategies = {name: cases_of(name, self.profile, kinds) for name in names}
+        rows: list[Row] = []
+        notes, failure = [], None
+        for name, strategy in strategies.items():
+            self.progress(name, len(rows), len(strategies))
+            count = self.examples * (_MATMUL_WEIGHT if name == "MatMul" else 1)
+            # One explained failure is enough to act on, and shrinking costs far more than finding.
+            outcomes, case = search(strategy, self.run_case, count, self.seed, shrinks=not failure)
+            ran = [outcome for outcome in outcomes if outcome.status != "unsupported"]
+            rows.append(Row(name, _status(ran), len(ran), sum(outcome.compared for outcome in ran)))
+            if case and not failure:
+                case = self._shrunk(case)
+                notes = [
+                    _failure(repr(case), self.run_case(case), outcomes[-1]),
+                    self._replay("--op", name),
+                ]
+                failure = self._golden(
+                    case.model, Trial(case.model, self.profile, self.backend), case.feeds
+                )
+        return Verification(self._title(), rows, notes, failure)
+
+    def _shrunk(self, case: Case) -> Case:
+        fails = _fails(lambda tensors: self.run_case(replace(case, tensors=tensors)))
+        return replace(case, tensors=shrink(case.tensors, case.axes, fails, _SHRINK_SECONDS))
+
+    def _golden(self, model: ModelLike, trial: Trial, feeds: Tensors) -> Golden:
+        """What ran on the host stays in float32, so that the file holds for every backend."""
+        outputs = dict(
+            zip(map(name_of, trial.model.graph.outputs), trial.expected(feeds), strict=True)
+        )
+        kept = sorted(
+            node.name or "" for node in (*trial.placement.host_reasons, *trial.placement.keep_fp32)
+        )
+        program = self_contained(model).SerializeToString(deterministic=True)
+        profile = PROFILES["fp32"] if trial.approximate else self.profile
+        return Golden(
+            program, profile, feeds, outputs, settings={"keep_fp32": kept} if kept else {}
+        )
+
+    def _replay(self, *arguments: object) -> str:
+        name = (
+            self.profile.name if PROFILES.get(self.profile.name) == self.profile else "PROFILE.toml"
+        )
+        words = ["fakelowp", "verify", *arguments, "--seed", self.seed, "--examples", self.examples]
+        words += [
+            "--profile",
+            name,
+            "--backend",
+            self.backend.name,
+            *["--any-order"] * self.any_order,
+        ]
+        return f"replay: {shlex.join(map(str, words))}"
+
+    def _title(self) -> str:
+        if ignores_profile(self.backend):
+            return f"{self.backend.name} against the fp32 reference, within {FLOAT32_TOLERANCE:g}"
+        how = "sums in any order" if self.any_order else "bit for bit"
+        return f"{self.backend.name} against the reference under {self.profile.name}, {how}"
 
 
-def _shrunk(case: Case, run: Callable[[Case], Outcome]) -> Case:
-    fails = _fails(lambda tensors: run(replace(case, tensors=tensors)))
-    return replace(case, tensors=shrink(case.tensors, case.axes, fails, _SHRINK_SECONDS))
+def _status(outcomes: Sequence[Outcome]) -> Status:
+    statuses = {outcome.status for outcome in outcomes}
+    order: tuple[Status, ...] = "failed", "unjudged", "passed", "inconclusive"
+    return next((status for status in order if status in statuses), "unsupported")
 
 
 def _fails(run: Callable[[Tensors], Outcome]) -> Callable[[Tensors], bool]:
@@ -224,15 +266,3 @@ def _failure(case: str, rerun: Outcome, original: Outcome) -> str:
         return f"\nnot deterministic: a case failed once and then passed\n{original.explanation}"
     indented = case.replace("\n", "\n  ")
     return f"\nshrunk case:\n  {indented}\n{rerun.explanation}"
-
-
-def _replay(profile: Profile, backend: Backend, *arguments: object) -> str:
-    name = profile.name if PROFILES.get(profile.name) == profile else "PROFILE.toml"
-    words = ["fakelowp", "verify", *arguments, "--profile", name, "--backend", backend.name]
-    return f"replay: {shlex.join(map(str, words))}"
-
-
-def _title(profile: Profile, backend: Backend) -> str:
-    if ignores_profile(backend):
-        return f"{backend.name} against the reference under fp32, within {FLOAT32_TOLERANCE:g}"
-    return f"{backend.name} against the reference under {profile.name}, bit for bit"

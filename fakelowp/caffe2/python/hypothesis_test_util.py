@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Verbosity, settings
 from hypothesis import strategies as st
 
 from fakelowp.caffe2._engine.blobs import Message
+from fakelowp.caffe2._engine.goldens import run_alone
 from fakelowp.caffe2.proto import caffe2_pb2
 from fakelowp.caffe2.python import workspace
 
@@ -32,25 +33,6 @@ settings.load_profile(os.environ.get("CAFFE2_HYPOTHESIS_PROFILE", "dev"))
 cpu_do = caffe2_pb2.DeviceOption()
 gcs_cpu_only = {"gc": st.just(cpu_do), "dc": st.just([cpu_do])}
 gcs = gcs_cpu_only
-
-
-def run_alone(op: Message, inputs: Sequence[Any]) -> list[Any]:
-    """The operator's outputs, computed in a workspace that is then emptied."""
-    with workspace.WorkspaceGuard("temporary"):
-        try:
-            for name, value in zip(op.input, inputs, strict=True):
-                workspace.FeedBlob(name, value)
-            workspace.RunOperatorOnce(op)
-            return [_fetch(name) for name in op.output]
-        finally:
-            workspace.ResetWorkspace()
-
-
-def _fetch(name: str) -> Any:
-    try:
-        return workspace.FetchBlob(name)
-    except TypeError:
-        return workspace.FetchInt8Blob(name).data
 
 
 class HypothesisTestCase(unittest.TestCase):
@@ -93,6 +75,7 @@ class HypothesisTestCase(unittest.TestCase):
         outputs, expected = run_alone(op, inputs), reference(*inputs)
         if not isinstance(expected, tuple | list):
             raise RuntimeError("the reference must return a tuple or a list of outputs")
+        atol = threshold if atol is None else atol
         checked = outputs_to_check or range(len(outputs))
         if len(expected) != len(checked):
             self.fail(f"the reference gave {len(expected)} outputs, not {len(checked)}")
@@ -101,7 +84,13 @@ class HypothesisTestCase(unittest.TestCase):
                 outputs[index],
                 wanted,
                 threshold,
-                threshold if atol is None else atol,
+                atol,
                 err_msg=f"output {op.output[index]!r} of {op.type}",
             )
+        self._after_reference_check(op, inputs, threshold, atol)
         return [outputs[index] for index in checked]
+
+    def _after_reference_check(
+        self, op: Message, inputs: Sequence[Any], rtol: float, atol: float
+    ) -> None:
+        """Where SerializedTestCase writes or checks its file."""

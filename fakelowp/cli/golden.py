@@ -1,0 +1,124 @@
+"""fakelowp golden record, check, show and export"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from fakelowp._messages import counted, one_line, printable
+from fakelowp.cli import options
+
+app = Typer(help="Record a run in a file, and replay it on any backend.", rich_markup_mode=None)
+
+File = Annotated[Path, Argument(help="A golden file.")]
+
+
+@app.command()
+def record(
+    model: Annotated[Path, Argument(help="An ONNX model.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file to write.")],
+    inputs: options.Inputs = None,
+    profile: options.Profile = None,
+    backend: options.Backend = "native",
+    dim: options.Dims = None,
+    seed: options.Seed = 0,
+    keep_fp32: options.KeepFp32 = None,
+) -> None:
+    """Run a model, and store it with its profile, inputs and outputs."""
+    from fakelowp.cli import models
+    from fakelowp.testing.golden import Golden
+
+    feeds = models.feeds_for(model, inputs, options.parse_dims(dim), seed)
+    chosen = models.find_backend(backend or "native")
+    case = Golden.record(model, feeds, profile=profile, backend=chosen, keep_fp32=keep_fp32 or ())
+    case.save(output)
+    print(
+        printable(
+            "\n".join([f"recorded {output}", *case.compare(list(case.outputs.values())).notes])
+        )
+    )
+
+
+@app.command()
+def check(
+    paths: Annotated[list[Path], Argument(help="Golden files, or folders with some.")],
+    backend: options.Backend = "native",
+) -> None:
+    """Replay files. Exits 1 on a mismatch, and 2 on a bad file."""
+    from fakelowp.cli import models
+    from fakelowp.graph.backends import get_backend
+    from fakelowp.testing.golden import Golden
+
+    chosen = get_backend(models.find_backend(backend or "native"))
+    files = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
+    statuses = []
+    for file in files:
+        try:
+            case = Golden.load(file)
+            if case.kind == "caffe2":
+                from fakelowp.caffe2._engine.goldens import replay_operator
+
+                replay = replay_operator(case, chosen.name)
+            else:
+                replay = case.check(chosen)
+        except (ValueError, TypeError, OSError, RuntimeError) as error:
+            message = one_line(error)
+            print(
+                printable(f"error: {message if str(file) in message else f'{file}: {message}'}"),
+                file=sys.stderr,
+            )
+            statuses.append(2)
+            continue
+        statuses.append(int(not replay.ok))
+        if not replay.ok or replay.notes:
+            print(printable(f"{file}: {replay}"))
+    print(
+        f"{counted(len(files), 'file')}: {statuses.count(0)} match, {statuses.count(1)} differ,"
+        f" {statuses.count(2)} bad"
+    )
+    raise Exit(max(statuses))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    from fakelowp.testing.golden.container import looks_golden
+
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not path.name.startswith(".") and looks_golden(path)
+    ]
+    if not files:
+        raise ValueError(f"there is no golden file in {folder}")
+    return files
+
+
+@app.command()
+def show(file: File) -> None:
+    """Print what a file holds."""
+    from collections import Counter
+
+    from fakelowp.caffe2._engine.goldens import stored_operator
+    from fakelowp.testing.cases.case import describe_tensors
+    from fakelowp.testing.golden import Golden
+
+    case = Golden.load(file)
+    if case.kind == "caffe2":
+        program = one_line(stored_operator(case))
+    else:
+        counts = Counter(node.op_type for node in case.model.graph.node)
+        program = ", ".join(f"{count} {op_type}" for op_type, count in counts.items())
+    lines = [f"{case.kind}: {program}", *([f"profile: {case.profile}"] if case.profile else [])]
+    lines += [f"{name}: {value}" for name, value in case.settings.items()]
+    lines += ["inputs:", describe_tensors(case.inputs), "outputs:", describe_tensors(case.outputs)]
+    print(printable("\n".join(lines)))
+
+
+@app.command()
+def export(
+    file: File, output: Annotated[Path, Option("--output", "-o", help="The folder to write.")]
+) -> None:
+    """Write a case in the layout of ONNX's tests: model.onnx and test_data_set_0."""
+    from fakelowp.testing.golden import Golden
+
+    Golden.load(file).export(output)

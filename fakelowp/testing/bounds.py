@@ -1,0 +1,180 @@
+"""Rigorous limits on a sum whose order is unknown.
+
+A term passes through at most n roundings on its way into a sum of n terms, whatever the order or
+the shape of the tree. With a relative error u for each, the sum is within ((1 + u)^n - 1) times
+the sum of the magnitudes of the exact one, plus what underflow can add.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp.arithmetic.formats import FLOAT32, FP32, Format, FormatLike, Narrowing, get_format
+from fakelowp.arithmetic.units import Chain, Unit
+from fakelowp.kernels import reference
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.kernels.protocol import Array, Floats, Packed, Reduction
+from fakelowp.kernels.reference.rounding import flush
+from fakelowp.ops.arrays import ArrayLike, to_floats
+from fakelowp.ops.machine import matmul_shape
+from fakelowp.testing.comparison import Comparison, Pair
+
+_DOUBLE_ROUNDOFF = 2.0**-52
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Each element of a result lies from `low` to `high`. Both are NaN where anything can happen:
+    where a term is not finite, or some order would overflow."""
+
+    low: Array
+    high: Array
+    format: Format
+
+    @ieee_defaults
+    def check(self, actual: ArrayLike) -> Comparison:
+        """Distances are measured from the nearer end."""
+        values = to_floats(actual, "actual")
+        # An actual of another shape is left for Pair to refuse.
+        nearest = (
+            self.low
+            if values.shape != self.low.shape
+            else np.where(np.isnan(values), self.low, np.clip(values, self.low, self.high))
+        )
+        pair = Pair(values, nearest, self.format)
+        free = np.isnan(pair.expected)
+        pair.distances[free] = 0
+        return pair.judge(
+            (pair.actual != pair.expected) & ~free, "from what any order of summation gives"
+        )
+
+
+class _Errors(NamedTuple):
+    relative: float  # Of the sum of the magnitudes.
+    absolute: float
+    largest: float  # What a partial sum can reach.
+
+
+def _chain_errors(unit: Chain, terms: int) -> _Errors:
+    product, accumulator = unit.product, unit.accumulator
+    growth = np.float64(1 + accumulator.eps / 2) ** terms * (
+        1 + (product.eps / 2 if product else 0)
+    )
+    lost = accumulator.smallest_normal if unit.flush_sums else accumulator.smallest_subnormal / 2
+    if product:
+        lost += product.smallest_normal if unit.flush_products else product.smallest_subnormal / 2
+    return _Errors(
+        float(growth - 1),
+        float(terms * lost * growth),
+        min(accumulator.max, (product or accumulator).max),
+    )
+
+
+def _interval(
+    exact: Array, magnitude: Array, terms: int, errors: _Errors, write: Narrowing
+) -> tuple[Floats, Floats]:
+    radius = (errors.relative + (terms + 4) * _DOUBLE_ROUNDOFF) * magnitude + errors.absolute
+    radius = np.where(magnitude + radius <= errors.largest, radius, np.nan)
+    # Terms of one sign cannot sum to the other.
+    low = np.where(exact == magnitude, np.maximum(exact - radius, 0), exact - radius)
+    # The sum is a float32 inside the interval, and the last rounding is monotonic.
+    inner = (
+        reference.round(np.asarray(low), FLOAT32, "up"),
+        reference.round(np.asarray(exact + radius), FLOAT32, "down"),
+    )
+    ends = [reference.round(end, write) for end in inner]
+    unknown = np.isnan(ends[0]) | np.isnan(ends[1])
+    return np.where(unknown, np.nan, ends[0]), np.where(unknown, np.nan, ends[1])
+
+
+def _dot_interval(
+    a: Array,
+    b: Array,
+    c: Array | None,
+    unit: Unit,
+    read: tuple[Narrowing, Narrowing],
+    write: Narrowing,
+) -> tuple[Floats, Floats]:
+    a, b = (reference.round(x, to).astype(np.float64) for x, to in zip((a, b), read, strict=True))
+    if unit.flush_products:
+        a, b = flush(a, unit.input.smallest_normal), flush(b, unit.input.smallest_normal)
+    start, terms = 0 if c is None else c.astype(np.float64), a.shape[-1] + (c is not None)
+    return _interval(
+        a @ b + start,
+        np.abs(a) @ np.abs(b) + np.abs(start),
+        terms,
+        _chain_errors(unit, terms),
+        write,
+    )
+
+
+def _sum_interval(
+    x: Array, axis: Any, accumulator: Format, read: Narrowing, write: Narrowing
+) -> tuple[Floats, Floats]:
+    x = reference.round(x, read).astype(np.float64)
+    exact = np.asarray(x.sum(axis))
+    terms = x.size // max(exact.size, 1)
+    return _interval(
+        exact,
+        np.abs(x).sum(axis),
+        terms,
+        _chain_errors(Chain(FP32, accumulator=accumulator), terms),
+        write,
+    )
+
+
+@ieee_defaults
+def matmul_bound(a: ArrayLike, b: ArrayLike, *, profile: ProfileLike = DEFAULT_PROFILE) -> Bound:
+    """Where `a @ b` lies if a device has the profile's formats, but sums in an order of its own."""
+    chosen, a, b = get_profile(profile), to_floats(a, "a"), to_floats(b, "b")
+    matmul_shape(a.shape, b.shape)
+    return Bound(
+        *_dot_interval(a, b, None, chosen.unit, chosen.to_operands, chosen.to_storage),
+        chosen.storage,
+    )
+
+
+@ieee_defaults
+def sum_bound(
+    x: ArrayLike,
+    axis: int | tuple[int, ...] | None = None,
+    *,
+    profile: ProfileLike = DEFAULT_PROFILE,
+    accumulator: FormatLike = "fp32",
+) -> Bound:
+    """Where `x.sum(axis)` lies, in any order, with terms and result in the profile's storage."""
+    to = get_profile(profile).to_storage
+    return Bound(
+        *_sum_interval(to_floats(x, "x"), axis, get_format(accumulator), to, to), to.format
+    )
+
+
+class ExtremeKernels:
+    """The reference kernels, but every sum gives the low or the high end of its interval. An
+    operator that is monotonic in its one sum then gives the ends of its own."""
+
+    def __init__(self, end: int) -> None:
+        self._end = end
+
+    def __getattr__(self, kernel: str) -> Any:
+        return getattr(reference, kernel)
+
+    def dot(
+        self,
+        a: Floats,
+        b: Floats | Packed,
+        c: Floats | None,
+        unit: Unit,
+        read: tuple[Narrowing, Narrowing],
+        write: Narrowing,
+    ) -> Floats:
+        return _dot_interval(a, b.contents if isinstance(b, Packed) else b, c, unit, read, write)[
+            self._end
+        ]
+
+    def reduce(self, op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+        if op != "sum":
+            return reference.reduce(op, x, read, write)
+        return _sum_interval(x, 1, FP32, read, write)[self._end]

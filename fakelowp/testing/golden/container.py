@@ -1,0 +1,132 @@
+"""The bytes of a golden file: a JSON manifest, then raw bits. docs/golden.md has the format."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+
+from fakelowp.kernels.protocol import Array
+
+SUFFIX = ".golden"
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 1 << 22
+MAX_PAYLOAD_BYTES = 1 << 31
+
+_MAGIC = b"FAKELOWP GOLDEN\n"
+_CHECKSUM_LINE = 65
+_NUMPY_DTYPES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+_NUMPY_DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_DTYPES = {name: np.dtype(name) for name in _NUMPY_DTYPES} | {
+    name: np.dtype(getattr(ml_dtypes, name))
+    for name in dir(ml_dtypes)
+    if name.startswith(("bfloat", "float", "int", "uint"))
+}
+
+Sections = Mapping[str, Mapping[str, Array]]
+
+
+class GoldenFileError(ValueError):
+    """A file that is not a whole golden file which this release can read."""
+
+
+def looks_golden(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix == SUFFIX or file.read(len(_MAGIC)) == _MAGIC
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def encode(fields: Mapping[str, Any], sections: Sections) -> bytes:
+    entries, parts = [], []
+    for section, arrays in sections.items():
+        for name, x in arrays.items():
+            if x.dtype.name not in _DTYPES:
+                raise TypeError(
+                    f"{name!r} has dtype {x.dtype}; a golden file holds only numeric arrays"
+                )
+            entries.append(
+                {"section": section, "name": name, "dtype": x.dtype.name, "shape": x.shape}
+            )
+            parts.append(x.astype(_DTYPES[x.dtype.name], copy=False).tobytes())
+    payload = b"".join(parts)
+    manifest = {
+        **fields,
+        "format_version": FORMAT_VERSION,
+        "arrays": entries,
+        "payload_sha256": _checksum(payload),
+    }
+    line = json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode() + b"\n"
+    _check_sizes(len(line), len(payload))
+    return b"".join([_MAGIC, line, _checksum(line).encode(), b"\n", payload])
+
+
+def _check_sizes(manifest: int, payload: int) -> None:
+    for part, size, limit in (
+        ("manifest", manifest, MAX_MANIFEST_BYTES),
+        ("arrays", payload, MAX_PAYLOAD_BYTES),
+    ):
+        if size > limit:
+            raise GoldenFileError(
+                f"its {part} would take {size:,} bytes or more; the limit is {limit:,}"
+            )
+
+
+def decode(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Array]]]:
+    """Reads no more than the manifest before the sizes in it have been checked."""
+    with path.open("rb") as file:
+        manifest = _read_manifest(file)
+        layout = [(entry, *_dtype_and_size(entry)) for entry in manifest["arrays"]]
+        size = sum(size for _, _, size in layout)
+        _check_sizes(0, size)
+        if (found := os.fstat(file.fileno()).st_size - file.tell()) != size:
+            raise GoldenFileError(
+                f"it is truncated or altered: {found:,} bytes of arrays, not {size:,}"
+            )
+        payload = file.read(size)
+    if _checksum(payload) != manifest["payload_sha256"]:
+        raise GoldenFileError("it has been altered: its arrays do not match their checksum")
+    sections: dict[str, dict[str, Array]] = {}
+    offset = 0
+    for entry, dtype, size in layout:
+        x = np.frombuffer(payload, dtype, size // dtype.itemsize, offset).reshape(entry["shape"])
+        sections.setdefault(entry["section"], {})[str(entry["name"])] = x.copy()
+        offset += size
+    return manifest, sections
+
+
+def _read_manifest(file: BinaryIO) -> dict[str, Any]:
+    if file.read(len(_MAGIC)) != _MAGIC:
+        raise GoldenFileError("it is not a golden file, or its line ends were converted")
+    line = file.readline(MAX_MANIFEST_BYTES + 1)
+    _check_sizes(len(line), 0)
+    try:
+        manifest: dict[str, Any] = json.loads(line)
+    except (ValueError, RecursionError):
+        raise GoldenFileError("it is truncated or altered: its manifest is not JSON") from None
+    # Before the checksum, which a later version may compute differently.
+    if (version := manifest["format_version"]) != FORMAT_VERSION:
+        raise GoldenFileError(
+            f"it has format version {version!r}, and this release reads {FORMAT_VERSION};"
+            " upgrade fakelowp"
+        )
+    if file.read(_CHECKSUM_LINE) != f"{_checksum(line)}\n".encode():
+        raise GoldenFileError(
+            "it is truncated or altered: its manifest does not match its checksum"
+        )
+    return manifest
+
+
+def _dtype_and_size(entry: Mapping[str, Any]) -> tuple[np.dtype[Any], int]:
+    shape = entry["shape"]
+    if len(shape) > 64 or not all(type(extent) is int and 0 <= extent < 2**63 for extent in shape):
+        raise GoldenFileError(f"the shape of {entry['name']!r} is impossible")
+    dtype = _DTYPES[entry["dtype"]]
+    return dtype, math.prod(shape) * dtype.itemsize

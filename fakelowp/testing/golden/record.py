@@ -1,0 +1,178 @@
+"""One golden case."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from fakelowp._files import write_atomically
+from fakelowp._messages import listing, printable
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph import onnxifi
+from fakelowp.graph.backends import BackendLike, get_backend
+from fakelowp.graph.loading import ModelLike, load_model, self_contained
+from fakelowp.graph.placement import HostFallbackWarning
+from fakelowp.graph.session import Session
+from fakelowp.kernels.protocol import Array
+from fakelowp.ops.arrays import ArrayLike, to_numpy
+from fakelowp.testing.golden import container
+from fakelowp.testing.trials import difference, ignores_profile, proves_nothing
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What differed from the stored outputs, and what else a reader should know."""
+
+    problems: Sequence[str]
+    notes: Sequence[str] = ()
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return printable("\n".join([*(self.problems or ["the outputs match"]), *self.notes]))
+
+
+@dataclass(frozen=True, eq=False)
+class Golden:
+    """`program` is a serialised ONNX model, or for the kind "caffe2" an OperatorDef."""
+
+    program: bytes = field(repr=False)
+    profile: Profile | None
+    inputs: Mapping[str, Array]
+    outputs: Mapping[str, Array]
+    kind: Literal["onnx", "caffe2"] = "onnx"
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def record(
+        cls,
+        model: ModelLike,
+        feeds: Mapping[str, ArrayLike],
+        *,
+        profile: ProfileLike | None = None,
+        backend: BackendLike = "native",
+        keep_fp32: Iterable[str] = (),
+    ) -> "Golden":
+        """Runs the model. `profile` defaults to what an offloaded model stores, else fp16-acc32."""
+        stored = {s.profile for s in map(onnxifi.stored_for, load_model(model).graph) if s}
+        if profile is None and len(stored) > 1:
+            raise ValueError("the model stores several profiles; give the one to record with")
+        chosen = get_profile(profile or next(iter(stored), DEFAULT_PROFILE))
+        kept = [keep_fp32] if isinstance(keep_fp32, str) else sorted(keep_fp32)
+        session = Session(model, profile=chosen, backend=backend, keep_fp32=kept)
+        outputs = dict(zip(session.output_names, session.run(None, feeds), strict=True))
+        inputs = {name: to_numpy(feeds[name], name).copy() for name in session.input_names}
+        program = self_contained(model).SerializeToString(deterministic=True)
+        return cls(program, chosen, inputs, outputs, settings={"keep_fp32": kept} if kept else {})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Golden":
+        try:
+            manifest, arrays = container.decode(Path(path))
+            profile = manifest["profile"] and profile_from_toml(manifest["profile"])
+            if manifest["kind"] not in ("onnx", "caffe2") or not arrays.get("output"):
+                raise ValueError("it has an unknown kind, or no outputs")
+            program, settings = arrays["program"][""].tobytes(), dict(manifest["settings"])
+            return cls(
+                program,
+                profile,
+                arrays.get("input", {}),
+                arrays["output"],
+                manifest["kind"],
+                settings,
+            )
+        except (KeyError, TypeError, AttributeError) as error:
+            raise container.GoldenFileError(
+                f"{path}: its manifest is damaged ({error!r})"
+            ) from None
+        except ValueError as error:
+            raise container.GoldenFileError(f"{path}: {error}") from None
+
+    def to_bytes(self) -> bytes:
+        # Rewording a profile's evidence must not change anybody's files.
+        profile = self.profile and profile_to_toml(replace(self.profile, evidence=""))
+        arrays = {
+            "program": {"": np.frombuffer(self.program, np.uint8)},
+            "input": self.inputs,
+            "output": self.outputs,
+        }
+        return container.encode(
+            {"kind": self.kind, "profile": profile, "settings": self.settings}, arrays
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Atomically, making folders as needed. A file with the same content is not touched."""
+        path, content = Path(path), self.to_bytes()
+        if not (
+            path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+        ):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, content)
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        if self.kind != "onnx":
+            raise ValueError("this case holds a Caffe2 operator, not an ONNX model")
+        try:
+            return onnx.ModelProto.FromString(self.program)
+        except DecodeError:
+            raise container.GoldenFileError("its model is damaged") from None
+
+    def check(self, backend: BackendLike = "native") -> Replay:
+        """Runs the stored case on `backend`, and compares bits with the stored outputs."""
+        backend = get_backend(backend)
+        with warnings.catch_warnings(action="ignore", category=HostFallbackWarning):
+            session = Session(
+                self.model,
+                profile=self.profile,
+                backend=backend,
+                keep_fp32=self.settings.get("keep_fp32", ()),
+            )
+        results = session.run(
+            list(self.outputs), {name: x.copy() for name, x in self.inputs.items()}
+        )
+        replay = self.compare(results, approximate=ignores_profile(backend))
+        on_host = [
+            f"on the host, not on {backend.name}: {listing(list(map(str, session.host_nodes)))}"
+        ]
+        return Replay(replay.problems, [*replay.notes, *on_host[: len(session.host_nodes)]])
+
+    def compare(self, results: Sequence[Array], approximate: bool = False) -> Replay:
+        format = self.profile.storage if self.profile else None
+        problems = [
+            f"output {name!r}: {problem}"
+            for (name, stored), found in zip(self.outputs.items(), results, strict=True)
+            if (problem := difference(found, stored, format, approximate))
+        ]
+        idle = proves_nothing(self.outputs.values())
+        return Replay(
+            problems, ["every stored output is NaN or empty, which proves nothing"] * idle
+        )
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Writes model.onnx and test_data_set_0, as in ONNX's own tests, and profile.toml."""
+        model = onnx.shape_inference.infer_shapes(self.model)
+        files = {"model.onnx": model.SerializeToString()}
+        if self.profile:
+            files["profile.toml"] = profile_to_toml(self.profile).encode()
+        for side, arrays in ("input", self.inputs), ("output", self.outputs):
+            for index, (name, x) in enumerate(arrays.items()):
+                files[f"test_data_set_0/{side}_{index}.pb"] = onnx.numpy_helper.from_array(
+                    x, name
+                ).SerializeToString()
+        Path(folder, "test_data_set_0").mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            write_atomically(Path(folder, name), content)

@@ -1,0 +1,188 @@
+"""Hypothesis strategies for low-precision tests. Values are exact in float32."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+from onnx import NodeProto, helper
+
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp.arithmetic.formats import FP32, Format, FormatLike, Narrowing, get_format
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.kernels.protocol import Floats
+from fakelowp.kernels.reference import round
+from fakelowp.testing.cases import cases_of, operator_names
+from fakelowp.testing.cases.case import Case
+from fakelowp.testing.samples import KINDS, Shape, cancelling_operands, sample
+
+__all__ = ["graphs", "matmul_operands", "operator_cases", "rounding_cases", "tensors", "values"]
+
+_MOST_PLANTED = 6
+_ShapeLike = int | Sequence[int] | st.SearchStrategy[int] | st.SearchStrategy[Shape]
+
+
+def _non_finite(nan: bool, infinity: bool) -> st.SearchStrategy[float]:
+    options = [math.inf, -math.inf] * infinity + [math.nan] * nan
+    return st.sampled_from(options) if options else st.nothing()
+
+
+@st.composite
+def _magnitudes(draw: st.DrawFn, format: Format) -> float:
+    # The mantissa is drawn with its bits reversed, so that shrinking it drops the last digits.
+    bits = format.mantissa_bits
+    exponent = draw(st.integers(format.min_exponent - 1, format.max_exponent))
+    mantissa = int(f"{draw(st.integers(0, 2**bits - 1)):0{bits}b}"[::-1], 2)
+    steps = mantissa + 2**bits * (exponent >= format.min_exponent)
+    return min(math.ldexp(steps, max(exponent, format.min_exponent) - bits), format.max)
+
+
+def _landmarks(format: Format) -> st.SearchStrategy[float]:
+    tiny, normal = format.smallest_subnormal, format.smallest_normal
+    return st.sampled_from([0.0, 1.0, normal, tiny, normal - tiny, format.max])
+
+
+def _signed(magnitudes: st.SearchStrategy[float]) -> st.SearchStrategy[float]:
+    return st.builds(math.copysign, magnitudes, st.sampled_from([1, -1]))
+
+
+def values(
+    format: FormatLike, *, allow_nan: bool = False, allow_infinity: bool = False
+) -> st.SearchStrategy[float]:
+    """The values that `format` has. They shrink to 0, then to few digits near 1."""
+    format = get_format(format)
+    finite = _signed(_landmarks(format) | _magnitudes(format))
+    finite = finite.map(lambda x: x + 0.0) if format.specials == "fnuz" else finite
+    return finite | _non_finite(
+        allow_nan and format.specials != "none", allow_infinity and format.specials == "ieee"
+    )
+
+
+@ieee_defaults
+def _beside(format: Format, magnitude: float, nudge: float) -> float:
+    """The tie above `magnitude`, or the float32 next to it."""
+    exponent = math.frexp(max(magnitude, format.smallest_normal))[1] - 1
+    tie = np.float32(min(magnitude + math.ldexp(format.eps, exponent - 1), FP32.max))
+    return min(float(np.nextafter(tie, np.float32(nudge)) if nudge else tie), FP32.max)
+
+
+def rounding_cases(
+    format: FormatLike, *, allow_nan: bool = False, allow_infinity: bool = False
+) -> st.SearchStrategy[float]:
+    """Values that stress rounding into `format`: its own, ties and their neighbours, subnormals,
+    both zeros and the edge of overflow."""
+    format = get_format(format)
+    exact = _landmarks(format) | _magnitudes(format)
+    ties = st.builds(_beside, st.just(format), exact, st.sampled_from([0, math.inf, -math.inf]))
+    return _signed(exact) | _signed(ties) | _non_finite(allow_nan, allow_infinity)
+
+
+@ieee_defaults
+def _with_digits(x: Floats, digits: int) -> Floats:
+    return (
+        round(x, Narrowing(Format(8, digits), saturate=True), "toward_zero") if digits < 23 else x
+    )
+
+
+# Mostly all of them; shrinking keeps the fewest that still fail.
+_DIGITS = st.integers(1, 100)
+_SEEDS = st.integers(0, 2**32 - 1).map(np.random.default_rng)
+
+
+@st.composite
+def tensors(
+    draw: st.DrawFn,
+    shape: _ShapeLike,
+    format: FormatLike,
+    *,
+    representable: bool = False,
+    allow_nan: bool = False,
+    allow_infinity: bool = False,
+) -> Floats:
+    """float32 arrays of `rounding_cases`, or with `representable` of `values`.
+
+    The bulk comes from a seed, and a few elements are drawn one by one, so size costs little.
+    """
+    format = get_format(format)
+    drawn: Any = draw(shape) if isinstance(shape, st.SearchStrategy) else shape
+    extents = (drawn,) if isinstance(drawn, int) else tuple(drawn)
+    kind = draw(st.sampled_from([None, *(kind for kind in KINDS if kind != "special")]))
+    x = np.zeros(extents, np.float32)
+    if kind:
+        x = _with_digits(sample(draw(_SEEDS), kind, extents, format), draw(_DIGITS))
+    if representable:
+        x = ieee_defaults(round)(x, Narrowing(format, saturate=True))
+    elements = (values if representable else rounding_cases)(
+        format, allow_nan=allow_nan, allow_infinity=allow_infinity
+    )
+    if x.size:
+        for position, value in draw(
+            st.lists(st.tuples(st.integers(0, x.size - 1), elements), max_size=_MOST_PLANTED)
+        ):
+            x.flat[position] = value
+    return x
+
+
+@st.composite
+def matmul_operands(
+    draw: st.DrawFn,
+    format: FormatLike = "fp16",
+    *,
+    max_rows: int = 50,
+    max_depth: int = 512,
+    max_columns: int = 50,
+) -> tuple[Floats, Floats]:
+    """Matrices (a, b) in `format` whose product shows the order and the precision of its sums.
+
+    Small integers would not: they sum exactly in any order.
+    """
+    format = get_format(format)
+    m, k, n = (draw(st.integers(1, limit)) for limit in (max_rows, max_depth, max_columns))
+    a, b = cancelling_operands(draw(_SEEDS), (m, k), (k, n), format)
+    if draw(st.integers(0, 3)) == 3:
+        a = draw(tensors((m, k), format, representable=True))
+    digits = draw(_DIGITS)
+    return _with_digits(a, digits), _with_digits(b, digits)
+
+
+def operator_cases(
+    op_type: str | None = None, *, profile: ProfileLike = DEFAULT_PROFILE
+) -> st.SearchStrategy[Case]:
+    """A valid `.model` and `.feeds` for an operator, or for any. Values stress `profile`."""
+    if op_type:
+        return cases_of(op_type, get_profile(profile))
+    return st.one_of([operator_cases(name, profile=profile) for name in operator_names()])
+
+
+_GRAPH_OPERATORS = {
+    "Relu": 1,
+    "Neg": 1,
+    "Tanh": 1,
+    "Sigmoid": 1,
+    "Softmax": 1,
+    "Transpose": 1,
+    "Add": 2,
+    "Sub": 2,
+    "Mul": 2,
+    "Max": 2,
+    "MatMul": 2,
+}
+
+
+@st.composite
+def graphs(draw: st.DrawFn, *, profile: ProfileLike = DEFAULT_PROFILE, max_nodes: int = 8) -> Case:
+    """Small graphs on square matrices, with shared values, constants and several outputs."""
+    size, format = draw(st.integers(1, 20)), get_profile(profile).storage
+    given = {name: draw(tensors((size, size), format)) for name in ("x", "y", "w")}
+    names = list(given)
+    nodes: list[NodeProto] = []
+    steps = st.tuples(st.sampled_from(list(_GRAPH_OPERATORS)), st.integers(0, 9), st.integers(0, 9))
+    for op_type, *ages in draw(st.lists(steps, min_size=1, max_size=max_nodes)):
+        inputs = [names[-1 - age % len(names)] for age in ages[: _GRAPH_OPERATORS[op_type]]]
+        names.append(f"v{len(nodes)}")
+        nodes.append(helper.make_node(op_type, inputs, names[-1:], names[-1]))
+    read = {name for node in nodes for name in node.input}
+    used = {name: x for name, x in given.items() if name in read}
+    outputs = [node.name for node in nodes if node.name not in read]
+    return Case(nodes, used, outputs, 21, {"w"} & read, dict.fromkeys(used, ("n", "n")))

@@ -1,0 +1,94 @@
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import find, given, settings
+from hypothesis import strategies as st
+
+import fakelowp as fl
+from fakelowp.arithmetic.formats import FORMATS
+from fakelowp.testing import assert_same_bits, strategies
+
+from support.models import op_types
+
+PATIENT = settings(max_examples=3000)
+
+
+@pytest.mark.parametrize("format", [*FORMATS.values(), fl.Format(3, 9)], ids=str)
+@settings(max_examples=25)
+@given(st.data())
+def test_values_belong_to_their_format(format, data):
+    options = {"allow_nan": True, "allow_infinity": True}
+    for x in (
+        data.draw(strategies.values(format, **options)),
+        data.draw(strategies.tensors(30, format, representable=True, **options)),
+    ):
+        assert_same_bits(fl.round(x, format), x)
+    hard = data.draw(strategies.rounding_cases(format))
+    assert math.isfinite(hard)
+    assert float(np.float32(hard)) == hard
+
+
+def test_every_value_of_a_small_format_comes_up():
+    seen = set()
+    settings(max_examples=300)(given(strategies.values("e2m1"))(lambda x: seen.add(str(x))))()
+    assert len(seen) == 16
+
+
+@pytest.mark.parametrize(
+    ("condition", "simplest"),
+    [
+        (
+            lambda x: fl.round(x, "fp16") != fl.round(x, "fp16", rounding="nearest_away") and x > 1,
+            1 + 2**-11,
+        ),
+        (lambda x: np.isinf(fl.round(x, "fp16")), 65520),
+        (lambda x: x and not fl.round(x, "fp16"), 2**-25),
+        (lambda x: math.copysign(1, x) < 0, 0),
+    ],
+)
+def test_hard_cases_are_found_and_shrink_to_the_simplest(condition, simplest):
+    assert find(strategies.rounding_cases("fp16"), condition, settings=PATIENT) == simplest
+
+
+def test_a_failing_tensor_shrinks_to_a_few_readable_elements():
+    shapes = st.tuples(st.integers(1, 300), st.integers(1, 300))
+    x = find(strategies.tensors(shapes, "fp16"), lambda x: (x < -2).any(), settings=PATIENT)
+    assert x.size <= 4
+    assert (x == np.rint(x)).all()
+
+
+def test_matmul_operands_expose_the_order():
+    a, _ = find(
+        strategies.matmul_operands(),
+        lambda ab: not fl.compare(fl.matmul(*ab), fl.matmul(ab[0][:, ::-1], ab[1][::-1])),
+        settings=settings(max_examples=10),
+    )
+    assert a.size < 200
+
+
+@given(strategies.graphs() | strategies.operator_cases())
+def test_cases_are_valid_and_native_equals_reference(case):
+    offloaded = fl.offload(case.model, strict=True)
+    onnx.checker.check_model(offloaded)
+    assert op_types(offloaded) == ["Onnxifi"]
+    results = (
+        fl.Session(offloaded, backend=name).run(None, case.feeds)
+        for name in ("native", "reference")
+    )
+    for actual, expected in zip(*results, strict=True):
+        assert_same_bits(actual, expected)
+
+
+def test_the_tutorial_finds_the_planted_bug_and_passes_once_it_is_mended(pytester):
+    for name in "toy_backend.py", "test_toy_backend.py":
+        shutil.copy(Path(__file__).parents[2] / "examples" / name, pytester.path)
+    pytester.runpytest_subprocess("--hypothesis-seed=0").stdout.fnmatch_lines(
+        ["*1 of 1 elements differ*1 ulp of fp16*"]
+    )
+    toy = pytester.path / "toy_backend.py"
+    toy.write_text(toy.read_text().replace("np.where(is_tie, beyond, nearest)", "nearest"))
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
