@@ -6,7 +6,7 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fakelowp as fl
-from benchmarks import arithmetic, nnpi
+from benchmarks import arithmetic, matrix_units, nnpi
 from benchmarks.harness import Race, measure
 from fakelowp import _native
 
@@ -15,6 +15,7 @@ SUITES = {
     "round": arithmetic.rounding,
     "threads": arithmetic.threads,
     "nnpi": nnpi.races,
+    "units": matrix_units.races,
 }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-SECONDS_PER_ROW = 1.0
+SECONDS_PER_ROW = 0.5
 MIN_ROUNDS = 5
 
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 from fakelowp.arithmetic.catalog import get_profile
 from fakelowp.arithmetic.formats import Format, get_format
+from fakelowp.arithmetic.gpus import matrix_unit
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.units import Chain
+from fakelowp.arithmetic.units import AlignedSum, Chain, ExactSum, LaneSum, PairwiseSum, WidenedSum
 from fakelowp.kernels import get_num_threads, set_num_threads
-from fakelowp.ops import matmul, round
+from fakelowp.ops import matmul, mma, round
 
 if TYPE_CHECKING:
     from fakelowp.graph.backends import Backend, get_backend
@@ -21,18 +22,25 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AlignedSum",
     "Backend",
     "Chain",
+    "ExactSum",
     "Format",
     "HostFallbackWarning",
+    "LaneSum",
+    "PairwiseSum",
     "Profile",
     "Session",
+    "WidenedSum",
     "compare",
     "get_backend",
     "get_format",
     "get_num_threads",
     "get_profile",
     "matmul",
+    "matrix_unit",
+    "mma",
     "offload",
     "round",
     "set_num_threads",

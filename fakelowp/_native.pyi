@@ -88,25 +88,9 @@ class Reduction(enum.Enum):
 class Narrowing:
     def __init__(self, mantissa_bits: int, min_exponent: int, largest: float, overflow: float, signed_zero: bool) -> None: ...
 
-class Chain:
-    def __init__(self, fused: bool, product: Narrowing, accumulator: Narrowing, flush_products: bool, flush_sums: bool, smallest_normal_operand: float) -> None: ...
-
-class Packed:
-    @property
-    def depth(self) -> int: ...
-
-    @property
-    def columns(self) -> int: ...
-
 def round(x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], to: Narrowing, mode: Rounding, seed: int) -> None: ...
 
 def round_doubles(x: Annotated[NDArray[numpy.float64], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], to: Narrowing, mode: Rounding, seed: int) -> None: ...
-
-def pack(b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], read: Narrowing) -> Packed: ...
-
-def dot(a: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], accumulate: bool, unit: Chain, read_a: Narrowing, read_b: Narrowing, write: Narrowing) -> None: ...
-
-def dot_packed(a: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], b: Packed, out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], accumulate: bool, unit: Chain, read_a: Narrowing, read_b: Narrowing, write: Narrowing) -> None: ...
 
 def unary(op: Unary, x: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
 
@@ -115,6 +99,30 @@ def binary(op: Binary, a: Annotated[NDArray[numpy.float32], dict(device='cpu', w
 def reduce(op: Reduction, x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
 
 def softmax(x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
+
+class Family(enum.Enum):
+    aligned = 0
+
+    widened = 1
+
+    lanes = 2
+
+    exact = 3
+
+    pairwise = 4
+
+class Chain:
+    def __init__(self, fused: bool, product: Narrowing, accumulator: Narrowing, flush_products: bool, flush_sums: bool, smallest_normal_operand: float) -> None: ...
+
+class MatrixUnit:
+    def __init__(self, family: Family, block: int, min_exponent_a: int, min_exponent_b: int, result: Narrowing, toward_zero: bool = False, alignment_bits: int = 0, exponent_floor: int = 0, lanes: int = 1, group: int = 1, scale_block: int = 0, min_exponent_scale: int = 0) -> None: ...
+
+class Packed:
+    pass
+
+def pack(b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], read: Narrowing) -> Packed: ...
+
+def dot(a: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], packed: Packed | None, out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], accumulate: bool, unit: Chain | MatrixUnit, read_a: Narrowing, read_b: Narrowing, write: Narrowing, scale_a: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None, scale_b: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None) -> None: ...
 
 class TableFunction(enum.Enum):
     sigmoid = 0

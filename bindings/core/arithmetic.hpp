@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <variant>
 
 namespace fakelowp {
 
@@ -25,6 +26,27 @@ struct Chain {
   bool flush_sums;
   float smallest_normal_operand;
 };
+
+enum class Family { aligned, widened, lanes, exact, pairwise };
+constexpr int kLongestBlock = 64;
+
+// A unit that takes `block` products at a time. Each family reads the fields that it has.
+struct MatrixUnit {
+  Family family;
+  int block;
+  int min_exponent_a;
+  int min_exponent_b;
+  Narrowing result;
+  bool toward_zero;
+  int alignment_bits;
+  int exponent_floor;
+  int lanes;
+  int group;
+  int scale_block;  // 0 without scales.
+  int min_exponent_scale;
+};
+
+using Unit = std::variant<Chain, MatrixUnit>;
 
 enum class Unary {
   identity,

@@ -40,10 +40,13 @@ struct DotCall {
   Index depth;
   Index columns;
   bool accumulate;  // `out` holds the starting sums; otherwise they are +0.
-  Chain unit;
+  Unit unit;
   Narrowing read_a;
   Narrowing read_b;
   Narrowing write;
+  const float* scale_a;  // [batch][rows][runs] for a scaled unit, else null.
+  const float* scale_b;  // [batch][runs][columns]
+  Index runs;
 };
 
 // Element-wise work: operands are rounded by `read`, results by `write`.

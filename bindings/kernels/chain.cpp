@@ -1,6 +1,6 @@
 // Dot products that take one k at a time: a tile of accumulators stays in registers.
-#include "kernels/entry_points.hpp"
 #include "kernels/gemm.hpp"
+#include "kernels/wide.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
@@ -52,13 +52,6 @@ struct GeneralStep {
   static constexpr int kRows = 1;
   explicit GeneralStep(const Chain& chain) : unit(chain) {}
 
-  static FAKELOWP_INLINE F64 add_to_odd(F64 a, F64 b) {
-    const F64 sum = a + b, b_part = sum - a;
-    const F64 error = (a - (sum - b_part)) + (b - b_part);
-    const I64 inexact = abs(error) > 0, overshot = ((I64)sum ^ (I64)error) < 0;
-    return (F64)(((I64)sum + (inexact & overshot)) | (inexact & 1));
-  }
-
   F64 step(F64 a, F64 b, F64 sum) const {
     if (unit.flush_products) {
       a = flush(a, unit.smallest_normal_operand);
@@ -68,7 +61,8 @@ struct GeneralStep {
     if (!unit.fused) product = round_bits<Rounding::nearest_even>(product, unit.product);
     if (unit.flush_products)
       product = flush(product, power_of_two<double>(unit.product.min_exponent));
-    sum = round_bits<Rounding::nearest_even>(add_to_odd(sum, product), unit.accumulator);
+    const F64 error = add_with_error(sum, product);
+    sum = round_bits<Rounding::nearest_even>(to_odd(sum, error), unit.accumulator);
     return unit.flush_sums ? flush(sum, power_of_two<double>(unit.accumulator.min_exponent)) : sum;
   }
 
@@ -128,7 +122,7 @@ FAKELOWP_INLINE void advance_fitting_tile(const Step& step, const Block& tile) {
 
 template <class Step>
 void advance(const DotCall& call, const Block& block) {
-  const Step step(call.unit);
+  const Step step(std::get<Chain>(call.unit));
   for (Index row = 0; row < block.rows; row += Step::kRows) {
     for (Index column = 0; column < block.columns; column += kPanelColumns) {
       advance_fitting_tile(step, block.from(row, column));
@@ -140,8 +134,10 @@ bool is_bfloat(const Narrowing& n) {
   return n.mantissa_bits == 7 && n.min_exponent == -126 && n.overflow == kInfinity;
 }
 
-Advance choose(const DotCall& call) {
-  const Chain& unit = call.unit;
+}  // namespace
+
+Advance choose_chain(const DotCall& call) {
+  const Chain& unit = std::get<Chain>(call.unit);
   const auto all_are = [&](bool (*is)(const Narrowing&)) {
     return !unit.fused && is(call.read_a) && is(call.read_b) && is(unit.product) &&
            is(unit.accumulator) && unit.product.overflow == kInfinity &&
@@ -155,9 +151,5 @@ Advance choose(const DotCall& call) {
   if (kConvertsHalves && all_are(is_half)) return advance<HalfStep>;
   return all_are(is_bfloat) ? advance<BfloatStep> : advance<GeneralStep>;
 }
-
-}  // namespace
-
-void dot(const DotCall& call) { gemm(call, choose(call)); }
 
 }  // namespace fakelowp::FAKELOWP_ISA

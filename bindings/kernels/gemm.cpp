@@ -24,18 +24,25 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
   const Narrower read_a(call.read_a), read_b(call.read_b), write(call.write);
 
   const Scratch scratch(sizeof(float) *
-                        (kBlockRows * kRowStrideA + (kBlockDepth + 1) * kBlockColumns));
+                        (2 * kBlockRows * kRowStrideA + (kBlockDepth + 1) * kBlockColumns));
   float* const block_a = scratch.as<float>();
   float* const block_b = block_a + kBlockRows * kRowStrideA;
 
   Block block{};
   block.a = block_a;
+  block.spare = reinterpret_cast<std::int32_t*>(block_b + (kBlockDepth + 1) * kBlockColumns);
   block.out_stride = call.columns;
   block.columns = columns.end - columns.begin;
-  for (Index k = 0; k == 0 || k < call.depth; k += kBlockDepth) {
-    block.depth = std::min(kBlockDepth, call.depth - k);
+  if (call.scale_b)
+    block.scale_b = {call.scale_b + item * call.runs * call.columns + columns.begin, call.columns,
+                     1};
+  const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
+  const Index quantum = unit ? unit->block : 1, stride = kBlockDepth / quantum * quantum;
+  for (Index k = 0; k == 0 || k < call.depth; k += stride) {
+    block.first_k = k;
+    block.depth = std::min(stride, call.depth - k);
     block.from_zero = k == 0 && !call.accumulate;
-    block.write = k + kBlockDepth >= call.depth ? &write : nullptr;
+    block.write = k + stride >= call.depth ? &write : nullptr;
     if (call.packed) {
       block.panel_stride = call.depth * kPanelColumns;
       block.b = call.packed->panels.as<float>() + columns.begin * call.depth + k * kPanelColumns;
@@ -50,9 +57,21 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
       block.rows = std::min(kBlockRows, rows.end - row);
       block.out = out + row * call.columns;
       copy_rounded(a.at(row, k), block.rows, block.depth, read_a, block_a, kRowStrideA);
+      for (Index i = 0; block.depth % quantum && i < block.rows; ++i) {
+        std::fill_n(block_a + i * kRowStrideA + block.depth, quantum - block.depth % quantum, 0.0f);
+      }
+      if (call.scale_a)
+        block.scale_a = {call.scale_a + (item * call.rows + row) * call.runs, call.runs, 1};
       advance(call, block);
     }
   }
+}
+
+Advance choose(const DotCall& call) {
+  const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
+  if (!unit) return choose_chain(call);
+  const bool nvidia = unit->family == Family::aligned || unit->family == Family::widened;
+  return nvidia ? choose_nvidia(*unit) : choose_amd(*unit);
 }
 
 }  // namespace
@@ -69,7 +88,8 @@ void Block::store_tile(const F32* sums, int tile_rows, int vectors) const {
   write ? write->specialise(store_all) : store_all([](F32 x) { return x; });
 }
 
-void gemm(const DotCall& call, Advance advance) {
+void dot(const DotCall& call) {
+  const Advance advance = choose(call);
   const Index items = call.batch.size();
   if (items == 0 || call.rows == 0 || call.columns == 0) return;
 

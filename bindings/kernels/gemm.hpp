@@ -19,7 +19,7 @@ constexpr Index kRowStrideA = kBlockDepth + 16;  // Not a power of two: rows wou
 
 // Rounded operands, and the outputs that they advance.
 struct Block {
-  const float* a;  // [rows][kRowStrideA]
+  const float* a;  // [rows][kRowStrideA], padded with +0 to whole blocks of the unit
   const float* b;  // [panel][depth][kPanelColumns]
   Index panel_stride;
   float* out;
@@ -29,6 +29,10 @@ struct Block {
   Index columns;
   bool from_zero;
   const Narrower* write;  // Null until the last block of k.
+  std::int32_t* spare;    // As large as `a`.
+  Index first_k;
+  Matrix scale_a;  // These two start at k = 0.
+  Matrix scale_b;
 
   // The part that starts at a row and at a panel's first column.
   Block from(Index row, Index column) const {
@@ -36,6 +40,8 @@ struct Block {
     part.a += row * kRowStrideA;
     part.b += column / kPanelColumns * panel_stride;
     part.out += row * out_stride + column;
+    part.scale_a = scale_a.at(row, 0);
+    part.scale_b = scale_b.at(0, column);
     part.rows -= row;
     part.columns -= column;
     return part;
@@ -51,6 +57,8 @@ struct Block {
 
 using Advance = void (*)(const DotCall&, const Block&);
 
-void gemm(const DotCall& call, Advance advance);
+Advance choose_chain(const DotCall& call);
+Advance choose_nvidia(const MatrixUnit& unit);
+Advance choose_amd(const MatrixUnit& unit);
 
 }  // namespace fakelowp::FAKELOWP_ISA

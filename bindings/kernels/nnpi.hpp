@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/half_bits.hpp"
+#include "kernels/wide.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 
@@ -27,8 +28,7 @@ FAKELOWP_INLINE F64 mac(F64 a, F64 b, F64 c) {
 #else
   const F64 t = a * b + c;
 #endif
-  const F64 binade = clamp((F64)((U64)t & (U64)splat<F64>(kInfinity)), 0x1p-14, 0x1p900);
-  const F64 magic = binade * 0x1.8p42;
+  const F64 magic = clamp(binade(t), 0x1p-14, 0x1p900) * 0x1.8p42;
   return (t + magic) - magic;
 }
 

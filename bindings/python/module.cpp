@@ -21,34 +21,6 @@ void round(const Contiguous<T>& x, Out out, To to, Rounding mode, std::uint64_t 
   released([&] { active_kernels().round(call); });
 }
 
-Packed pack(In b, To read) {
-  require(b.ndim() == 2, "only a matrix can be packed");
-  const Matrix matrix = last_matrix(b);
-  return released([&] { return active_kernels().pack(matrix, b.shape(0), b.shape(1), read); });
-}
-
-void run_dot(In a, In b, const Packed* packed, Out out, bool accumulate, const Chain& unit,
-             To read_a, To read_b, To write) {
-  const Index rows = extent_from_end(a, 2), depth = extent_from_end(a, 1);
-  const Index columns = packed ? packed->columns : extent_from_end(b, 1);
-  require(depth == (packed ? packed->depth : extent_from_end(b, 2)) &&
-              rows == extent_from_end(out, 2) && columns == extent_from_end(out, 1),
-          "the shapes do not form a matrix product");
-  const DotCall call{last_matrix(a), last_matrix(b), packed,  out.data(), walk_over(out, a, b, 2),
-                     rows,           depth,          columns, accumulate, unit,
-                     read_a,         read_b,         write};
-  released([&] { (packed ? *packed->kernels : active_kernels()).dot(call); });
-}
-
-void dot(In a, In b, Out out, bool accumulate, const Chain& unit, To read_a, To read_b, To write) {
-  run_dot(a, b, nullptr, out, accumulate, unit, read_a, read_b, write);
-}
-
-void dot_packed(In a, const Packed& b, Out out, bool accumulate, const Chain& unit, To read_a,
-                To read_b, To write) {
-  run_dot(a, a, &b, out, accumulate, unit, read_a, read_b, write);
-}
-
 void unary(Unary op, In x, Out out, To read, To write) {
   const MapCall call{x.data(), x.data(), out.data(), walk_over(out, x, x), read, write};
   released([&] { active_kernels().unary(op, call); });
@@ -84,22 +56,12 @@ void bind_records(nb::module_& m) {
   nb::class_<Narrowing>(m, "Narrowing")
       .def(nb::init<int, int, float, float, bool>(), "mantissa_bits"_a, "min_exponent"_a,
            "largest"_a, "overflow"_a, "signed_zero"_a);
-  nb::class_<Chain>(m, "Chain")
-      .def(nb::init<bool, Narrowing, Narrowing, bool, bool, float>(), "fused"_a, "product"_a,
-           "accumulator"_a, "flush_products"_a, "flush_sums"_a, "smallest_normal_operand"_a);
-  nb::class_<Packed>(m, "Packed")
-      .def_ro("depth", &Packed::depth)
-      .def_ro("columns", &Packed::columns);
 }
 
 void bind_kernels(nb::module_& m) {
   const auto x = array("x"), a = array("a"), b = array("b"), out = array("out");
   m.def("round", round<float>, x, out, "to"_a, "mode"_a, "seed"_a);
   m.def("round_doubles", round<double>, x, out, "to"_a, "mode"_a, "seed"_a);
-  m.def("pack", pack, b, "read"_a);
-  m.def("dot", dot, a, b, out, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a, "write"_a);
-  m.def("dot_packed", dot_packed, a, b, out, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a,
-        "write"_a);
   m.def("unary", unary, "op"_a, x, out, "read"_a, "write"_a);
   m.def("binary", binary, "op"_a, a, b, out, "read"_a, "write"_a);
   m.def("reduce", reduce, "op"_a, x, out, "read"_a, "write"_a);
@@ -133,6 +95,7 @@ void bind_settings(nb::module_& m) {
 NB_MODULE(_native, m) {
   fakelowp::bind_records(m);
   fakelowp::bind_kernels(m);
+  fakelowp::bind_dot(m);
   fakelowp::bind_nnpi(m);
   fakelowp::bind_settings(m);
   fakelowp::set_interrupt_poll([] {

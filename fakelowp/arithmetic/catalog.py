@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fakelowp._messages import unknown
-from fakelowp.arithmetic.formats import BF16, FP16, FP32
+from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32, Format
+from fakelowp.arithmetic.gpus import gpu_units
 from fakelowp.arithmetic.profile_files import read_profile
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.units import Chain
@@ -43,6 +44,16 @@ PROFILES |= {
         " the others follow the general rule. Not compared with a card.",
     )
     for name, unit in _NNPI_UNITS.items()
+}
+
+
+def _storage(input: Format) -> Format:
+    return BF16 if input.bits <= 8 else FP32 if input == TF32 else input
+
+
+PROFILES |= {
+    name: Profile(name, _storage(unit.input), unit, evidence=evidence)
+    for name, unit, evidence in gpu_units()
 }
 
 

@@ -10,35 +10,49 @@ from typing import Any, TypeVar
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.formats import FORMATS, Format
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.units import UNIT_FAMILIES
+from fakelowp.arithmetic.units import FAMILY_NAMES, UNIT_FAMILIES
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 16
 
 _Record = TypeVar("_Record")
-_FAMILY_NAMES = {family: name for name, family in UNIT_FAMILIES.items()}
+
+_EXPLANATIONS = {
+    "storage": "operators round their inputs and outputs to this format",
+    "saturate": "overflow gives the largest value",
+    "saturate_constants": "a graph's finite constants do so in any case",
+    "split_k": "contiguous parts of k, added in order in float32",
+    "split_k_tile": "parts are whole tiles of this many k; 0 is the unit's block",
+    "promotion_interval": "restart the sum after this many k; 0 is never",
+    "bias": "epilogue or accumulator",
+}
 
 
-def profile_to_toml(profile: Profile) -> str:
+def profile_to_toml(profile: Profile, explained: bool = False) -> str:
     settings = {"format_version": FORMAT_VERSION, **_fields(profile)}
     unit = _fields(settings.pop("unit"))
-    return "\n".join([*_assignments(settings), "", "[unit]", *_assignments(unit), ""])
+    lines = _assignments(settings, _EXPLANATIONS if explained else {})
+    return "\n".join([*lines, "", "[unit]", *_assignments(unit, {}), ""])
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    family = {"family": _FAMILY_NAMES[type(record)]} if type(record) in _FAMILY_NAMES else {}
+    family = {"family": FAMILY_NAMES[type(record)]} if type(record) in FAMILY_NAMES else {}
     return family | {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
 
 
-def _assignments(table: dict[str, Any]) -> list[str]:
-    return [f"{key} = {_literal(value)}" for key, value in table.items() if value is not None]
+def _assignments(table: dict[str, Any], comments: dict[str, str]) -> list[str]:
+    return [
+        f"{key} = {_literal(value)}" + (f"  # {comments[key]}" if key in comments else "")
+        for key, value in table.items()
+        if value is not None
+    ]
 
 
 def _literal(value: Any) -> str:
     if isinstance(value, Format) and value.name in FORMATS:
         value = value.name
     if dataclasses.is_dataclass(value):
-        return f"{{ {', '.join(_assignments(_fields(value)))} }}"
+        return f"{{ {', '.join(_assignments(_fields(value), {}))} }}"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 

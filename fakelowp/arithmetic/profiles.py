@@ -4,10 +4,17 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
-from fakelowp.arithmetic.fields import check_choice, check_choices, check_type, settle
+from fakelowp.arithmetic.fields import (
+    check_choice,
+    check_choices,
+    check_integer,
+    check_type,
+    settle,
+)
 from fakelowp.arithmetic.formats import FP16, Format, Narrowing, get_format
-from fakelowp.arithmetic.units import UNIT_FAMILIES, Unit
+from fakelowp.arithmetic.units import Unit, check_unit, scale_of
 
+Bias = Literal["epilogue", "accumulator"]
 OperatorSet = Literal["general", "nnpi"]
 Fusion = Literal["tanh-quantize", "dequantize-swish-quantize"]
 
@@ -19,6 +26,11 @@ class Profile:
     With `saturate`, values beyond the range of a format become its largest value. With
     `saturate_constants`, a graph's finite constants do so in any case. `operators` names a device's
     own definitions of some operators, and `fusions` those of its fusions that change results.
+
+    What a library adds around the instruction: k is dealt in tiles of `split_k_tile` (0: the unit's
+    block) into `split_k` contiguous parts, and each part restarts from +0 every
+    `promotion_interval` products (0: never); the pieces are added in order in float32. A `bias`
+    joins after the sum, in the "epilogue", or starts it, as the "accumulator".
     """
 
     name: str
@@ -27,6 +39,10 @@ class Profile:
     _: KW_ONLY
     saturate: bool = False
     saturate_constants: bool = True
+    split_k: int = 1
+    split_k_tile: int = 0
+    promotion_interval: int = 0
+    bias: Bias = "epilogue"
     operators: OperatorSet = "general"
     fusions: tuple[Fusion, ...] = ()
     evidence: str = field(default="", compare=False)
@@ -39,8 +55,24 @@ class Profile:
         check_choices(self, "fusions", get_args(Fusion))
         if self.operators == "nnpi" and self.storage != FP16:
             raise ValueError(f"operators = 'nnpi' needs storage fp16, not {self.storage}")
-        if not isinstance(self.unit, tuple(UNIT_FAMILIES.values())):
-            raise TypeError(f"unit must be a dot-product unit such as fl.Chain, not {self.unit!r}")
+        check_unit(self.unit)
+        if scale_of(self.unit):
+            raise ValueError(
+                "a profile's unit cannot have a scale, as graphs carry none; use fl.mma"
+            )
+        check_choice(self, "bias", get_args(Bias))
+        check_integer(self, "split_k", 1, 1 << 16)
+        check_integer(self, "split_k_tile", 0, 1 << 30)
+        check_integer(self, "promotion_interval", 0, 1 << 30)
+        for name in "split_k_tile", "promotion_interval":
+            if getattr(self, name) % self.unit.block:
+                raise ValueError(
+                    f"{name} must be a multiple of the unit's block, {self.unit.block}"
+                )
+
+    @property
+    def cuts_k(self) -> bool:
+        return self.split_k > 1 or self.promotion_interval > 0
 
     @cached_property
     def to_storage(self) -> Narrowing:

@@ -1,10 +1,16 @@
-"""Dot-product units: how a device multiplies and sums."""
+"""Dot-product units: how a device multiplies and sums. docs/matrix-units.md has the formulas."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias, get_args
 
-from fakelowp.arithmetic.fields import check_type, settle
-from fakelowp.arithmetic.formats import FP32, Format, get_format
+from fakelowp.arithmetic.fields import check_choice, check_integer, check_type, settle
+from fakelowp.arithmetic.formats import FP16, FP32, Format, get_format
+
+Scale = Literal["ue8m0", "ue4m3"]
+SCALE_MIN_EXPONENTS: dict[Scale, int] = {"ue8m0": -127, "ue4m3": -6}
+
+LONGEST_BLOCK = 64
+_WIDEST_MANTISSA = 11  # So that a product is exact in float32.
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class Chain:
     flush_products: bool = False
     flush_sums: bool = False
 
+    block = 1
+
     def __post_init__(self) -> None:
         settle(self, "input", get_format(self.input))
         settle(self, "accumulator", get_format(self.accumulator))
@@ -36,6 +44,175 @@ class Chain:
     def inputs(self) -> tuple[Format, Format]:
         return self.input, self.input
 
+    @property
+    def output(self) -> Format:
+        return self.accumulator
 
-Unit: TypeAlias = Chain
-UNIT_FAMILIES: dict[str, type[Unit]] = {"chain": Chain}
+
+@dataclass(frozen=True)
+class BlockUnit:
+    """Takes `block` products at a time; each block's rounded result is the next one's c.
+
+    `input_b` is the right operand's format, where that differs.
+    """
+
+    input: Format
+    _: KW_ONLY
+    block: int
+    input_b: Format | None = None
+    output: Format = FP32
+
+    def __post_init__(self) -> None:
+        settle(self, "input", get_format(self.input))
+        other = get_format(self.input_b or self.input)
+        settle(self, "input_b", None if other == self.input else other)
+        settle(self, "output", get_format(self.output))
+        check_integer(self, "block", 1, LONGEST_BLOCK)
+        if any(format.mantissa_bits > _WIDEST_MANTISSA for format in self.inputs):
+            raise ValueError(
+                f"input may have at most {_WIDEST_MANTISSA} mantissa bits; a chain takes wider ones"
+            )
+        if self.output not in self._outputs:
+            raise ValueError(
+                f"output must be {' or '.join(map(str, self._outputs))}, not {self.output}"
+            )
+
+    @property
+    def _outputs(self) -> tuple[Format, ...]:
+        return (FP32,)
+
+    @property
+    def inputs(self) -> tuple[Format, Format]:
+        return self.input, self.input_b or self.input
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignedSum(BlockUnit):
+    """NVIDIA's: the products and c are truncated `alignment_bits` below the largest exponent among
+    them, or below `exponent_floor`, and added exactly.
+
+    The sum is rounded to `result_bits` mantissa bits (by default the output's) by `rounding` (by
+    default toward zero for fp32, and to nearest for fp16). With `scale`, each run of `scale_block`
+    k has a scale per operand; with `group`, that many products are first added exactly.
+    """
+
+    alignment_bits: int
+    exponent_floor: int = -149
+    result_bits: int = 0
+    rounding: Literal["toward_zero", "nearest_even", ""] = ""
+    scale: Scale | None = None
+    scale_block: int = 0
+    group: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer(self, "alignment_bits", 1, 36)
+        check_integer(self, "exponent_floor", -300, 0)
+        check_integer(self, "result_bits", 0, self.output.mantissa_bits)
+        settle(self, "result_bits", self.result_bits or self.output.mantissa_bits)
+        settle(
+            self,
+            "rounding",
+            self.rounding or ("toward_zero" if self.output == FP32 else "nearest_even"),
+        )
+        check_choice(self, "rounding", ["toward_zero", "nearest_even"])
+        check_integer(self, "group", 1, self.block if self.scale else 1)
+        check_integer(self, "scale_block", 1 if self.scale else 0, 1 << 16 if self.scale else 0)
+        if self.scale is None:
+            return
+        check_choice(self, "scale", get_args(Scale))
+        if self.block % self.group or self.scale_block % (
+            self.group if self.group > 1 else self.block
+        ):
+            raise ValueError(
+                "group must divide block, and scale_block must be a multiple of group,"
+                " or without one of block"
+            )
+        if self.group > 1 and any(format.bits > 4 for format in self.inputs):
+            raise ValueError("group needs inputs of 4 bits")
+
+    @property
+    def _outputs(self) -> tuple[Format, ...]:
+        return FP32, FP16
+
+    @property
+    def result(self) -> Format:
+        return Format(self.output.exponent_bits, self.result_bits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WidenedSum(BlockUnit):
+    """fp8 through `mma.sync`: two fp16 steps from +0, on alternate pairs of k; then c is added."""
+
+    alignment_bits: int
+    exponent_floor: int = -149
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block % 4 or self.step.input.max < max(format.max for format in self.inputs):
+            raise ValueError("block must be a multiple of 4, and fp16 must hold the inputs")
+
+    @property
+    def _outputs(self) -> tuple[Format, ...]:
+        return FP32, FP16
+
+    @property
+    def step(self) -> AlignedSum:
+        return AlignedSum(
+            FP16,
+            block=self.block // 2,
+            output=self.output,
+            alignment_bits=self.alignment_bits,
+            exponent_floor=self.exponent_floor,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneSum(BlockUnit):
+    """CDNA3's: products are aligned and added in `lanes` lanes, and c joins afterwards."""
+
+    lanes: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer(self, "lanes", 1, 2)
+        if self.block % self.lanes or self.block > 32 * self.lanes:
+            raise ValueError("block must be a multiple of lanes, with at most 32 products per lane")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExactSum(BlockUnit):
+    """CDNA1's: a block's products and c are added exactly, and rounded once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairwiseSum(BlockUnit):
+    """CDNA2's: a tree of float32 operations that flush subnormals."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block.bit_count() != 1:
+            raise ValueError(f"block must be a power of two, not {self.block}")
+
+
+Unit: TypeAlias = Chain | BlockUnit
+UNIT_FAMILIES: dict[str, type[Unit]] = {
+    "chain": Chain,
+    "aligned": AlignedSum,
+    "widened": WidenedSum,
+    "lanes": LaneSum,
+    "exact": ExactSum,
+    "pairwise": PairwiseSum,
+}
+FAMILY_NAMES = {family: name for name, family in UNIT_FAMILIES.items()}
+
+
+def check_unit(unit: object) -> None:
+    if type(unit) not in FAMILY_NAMES:
+        raise TypeError(
+            f"unit must come from fl.matrix_unit, fl.Chain, fl.AlignedSum or the like, not {unit!r}"
+        )
+
+
+def scale_of(unit: Unit) -> Scale | None:
+    return unit.scale if isinstance(unit, AlignedSum) else None

@@ -62,8 +62,10 @@ def check(
                 replay = replay_operator(case, chosen.name)
             else:
                 replay = case.check(chosen)
-        except (ValueError, TypeError, OSError, RuntimeError) as error:
-            message = one_line(error)
+        except (
+            Exception
+        ) as error:  # Whatever a backend raises, the other files still get their turn.
+            message = one_line(error) or type(error).__name__
             print(
                 printable(f"error: {message if str(file) in message else f'{file}: {message}'}"),
                 file=sys.stderr,

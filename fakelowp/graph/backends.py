@@ -1,5 +1,6 @@
 """Backends: whatever runs an Onnxifi node."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -48,7 +49,9 @@ class KernelBackend:
     name: str
 
     def supports(self, node: onnx.NodeProto, profile: Profile) -> bool:
-        return operator_objection(ir.from_proto(node)) is None
+        inputs = [ir.Value(name=name) if name else None for name in node.input]
+        attributes = map(ir.serde.deserialize_attribute, node.attribute)
+        return operator_objection(ir.Node(node.domain, node.op_type, inputs, attributes)) is None
 
     def compile(self, model: onnx.ModelProto, profile: Profile) -> Runner:
         graph = load_model(model).graph
@@ -117,6 +120,11 @@ def remember(backend: Backend) -> None:
     """A model stores only the name; this lets a Session in the same process find the object."""
     if _BUILT_IN.get(backend.name, backend) != backend:
         raise ValueError(f"the name {backend.name!r} belongs to a built-in backend; choose another")
+    if _offloaded_for.get(backend.name, backend) is not backend:
+        warnings.warn(
+            f"models offloaded for {backend.name!r} now run on a new object of that name",
+            stacklevel=3,
+        )
     if backend.name not in _BUILT_IN:
         _offloaded_for[backend.name] = backend
 

@@ -116,5 +116,7 @@ def _fused_step(quantizer: ir.Node, fused: Fused, on: Machine, constants: Consta
     def run(x: Array) -> list[Array]:
         return [fused.function(on, on.as_float32(x), fused.scale, fused.zero_point)]
 
-    arguments = node_step(fused.activation, on, constants).arguments
+    arguments = [
+        constants.get(v) if v in constants else v.name for v in fused.activation.inputs if v
+    ]
     return Step(run, arguments, [name_of(quantizer.outputs[0])], describe(quantizer))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import onnx
 
 from fakelowp._messages import one_line
 from fakelowp.arithmetic.catalog import PROFILES
@@ -13,6 +14,30 @@ from fakelowp.graph.program import Step
 from fakelowp.kernels.protocol import Array, Kernels
 from fakelowp.ops.machine import Machine
 
+# The evaluator gives these the meaning of opset 13, whatever the model's.
+_CHANGED_IN_13 = {"Hardmax", "LogSoftmax", "Softmax"}
+
+
+def _for_evaluator(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Steers around two places where ONNX's evaluator departs from ONNX."""
+    node = model.graph.node[0]
+    if node.op_type == "Loop" and not node.input[1]:  # It would take that for false.
+        node.input[1] = "fakelowp/true"
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), node.input[1]))
+    old = any(not entry.domain and entry.version < 13 for entry in model.opset_import)
+    if old and node.op_type in _CHANGED_IN_13:
+        axis = next((attribute.i for attribute in node.attribute), 1)
+        x, y = node.input[0], node.output[0]
+        steps = [
+            onnx.helper.make_node("Flatten", [x], [f"{y}/rows"], axis=axis),
+            onnx.helper.make_node(node.op_type, [f"{y}/rows"], [f"{y}/flat"], axis=1),
+            onnx.helper.make_node("Shape", [x], [f"{y}/shape"]),
+            onnx.helper.make_node("Reshape", [f"{y}/flat", f"{y}/shape"], [y]),
+        ]
+        del model.graph.node[:]
+        model.graph.node.extend(steps)
+    return model
+
 
 def host_step(region: Region, opsets: Mapping[str, int], kernels: Kernels) -> Step:
     (node,) = region.nodes
@@ -22,7 +47,7 @@ def host_step(region: Region, opsets: Mapping[str, int], kernels: Kernels) -> St
     from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 
     try:
-        evaluator = ReferenceEvaluator(region.to_model(opsets))
+        evaluator = ReferenceEvaluator(_for_evaluator(region.to_model(opsets)))
     except (RuntimeError, TypeError, ImportError) as error:
         raise ValueError(
             f"{describe(node)} is supported neither by the backend nor by ONNX's evaluator on the"

@@ -26,7 +26,8 @@ class Session:
 
     For `profile` and `backend`, None means what an Onnxifi node stores, else the default; any other
     value overrides that, as does a non-empty `keep_fp32`. `host_nodes` lists what is not emulated,
-    and `fp32_nodes` what is kept in float32 inside a region. Threads may share a Session.
+    and `fp32_nodes` what is kept in float32 inside a region. `offloaded` says whether
+    any node runs on a backend. Threads may share a Session.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Session:
         self._program = build_program(loaded, placement, backend)
         self.input_names = tuple(map(name_of, loaded.graph.inputs))
         self.output_names = tuple(map(name_of, loaded.graph.outputs))
+        self.offloaded = any(placement.targets.values())
         self.host_nodes = placement.host_nodes
         self.fp32_nodes = tuple(n.name or "" for n in placement.targets if n in placement.keep_fp32)
 

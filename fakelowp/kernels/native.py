@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.formats import FLOAT32, FP32, Narrowing, Rounding
 from fakelowp.arithmetic.nnpi_tables import TableFunction, coefficients
-from fakelowp.arithmetic.units import Chain, Unit
+from fakelowp.arithmetic.units import (
+    FAMILY_NAMES,
+    SCALE_MIN_EXPONENTS,
+    AlignedSum,
+    Chain,
+    Unit,
+    WidenedSum,
+)
 from fakelowp.kernels.protocol import (
     Array,
     Bags,
@@ -70,14 +77,30 @@ def _narrowing(to: Narrowing) -> _native.Narrowing:
 
 
 @cache
-def _unit(unit: Unit) -> _native.Chain:
-    return _native.Chain(
-        fused=unit.product is None,
-        product=_narrowing(Narrowing(unit.product or FP32)),
-        accumulator=_narrowing(Narrowing(unit.accumulator)),
-        flush_products=unit.flush_products,
-        flush_sums=unit.flush_sums,
-        smallest_normal_operand=unit.input.smallest_normal,
+def _unit(unit: Unit) -> _native.Chain | _native.MatrixUnit:
+    if isinstance(unit, Chain):
+        return _native.Chain(
+            fused=unit.product is None,
+            product=_narrowing(Narrowing(unit.product or FP32)),
+            accumulator=_narrowing(Narrowing(unit.accumulator)),
+            flush_products=unit.flush_products,
+            flush_sums=unit.flush_sums,
+            smallest_normal_operand=unit.input.smallest_normal,
+        )
+    step = unit.step if isinstance(unit, WidenedSum) else unit
+    lowest = step.inputs[0].min_exponent, step.inputs[1].min_exponent
+    common = _native.Family[FAMILY_NAMES[type(unit)]], unit.block, *lowest
+    if not isinstance(step, AlignedSum):
+        return _native.MatrixUnit(*common, _narrowing(FLOAT32), lanes=getattr(unit, "lanes", 1))
+    return _native.MatrixUnit(
+        *common,
+        _narrowing(Narrowing(step.result)),
+        toward_zero=step.rounding == "toward_zero",
+        alignment_bits=step.alignment_bits,
+        exponent_floor=step.exponent_floor,
+        group=step.group,
+        scale_block=step.scale_block,
+        min_exponent_scale=SCALE_MIN_EXPONENTS[step.scale or "ue8m0"],
     )
 
 
@@ -105,15 +128,15 @@ def dot(
     unit: Unit,
     read: tuple[Narrowing, Narrowing],
     write: Narrowing,
+    scales: tuple[Floats, Floats] | None = None,
 ) -> Floats:
     out = _empty(product_shape(a.shape, b.shape))
     if c is not None:
         out[...] = c
     how = c is not None, _unit(unit), _narrowing(read[0]), _narrowing(read[1]), _narrowing(write)
-    if isinstance(b, Packed):
-        _native.dot_packed(a, b.contents, out, *how)
-    else:
-        _native.dot(a, b, out, *how)
+    right, packed = (a, b.contents) if isinstance(b, Packed) else (b, None)
+    scale_a, scale_b = map(np.ascontiguousarray, scales) if scales else (None, None)
+    _native.dot(a, right, packed, out, *how, scale_a, scale_b)
     return out
 
 

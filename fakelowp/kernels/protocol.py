@@ -76,8 +76,12 @@ class Kernels(Protocol):
         unit: Unit,
         read: tuple[Narrowing, Narrowing],
         write: Narrowing,
+        scales: tuple[Floats, Floats] | None = None,
     ) -> Floats:
-        """[..., M, K] by [..., K, N]. The sums start from `c`, or from +0."""
+        """[..., M, K] by [..., K, N]. The sums start from `c`, or from +0.
+
+        `scales` are for a scaled unit, and have all the batch axes of the result.
+        """
 
     def unary(self, op: Unary, x: Floats, read: Narrowing, write: Narrowing) -> Floats: ...
 

@@ -21,8 +21,11 @@ from fakelowp.ops.layers import (
     swish,
     tanh,
 )
+from fakelowp.ops.mma import mma
+from fakelowp.ops.scaling import Scaled, quantize_blocks, quantize_tensor
 
 __all__ = [
+    "Scaled",
     "add",
     "batch_norm",
     "dequantize",
@@ -32,9 +35,12 @@ __all__ = [
     "linear",
     "logit",
     "matmul",
+    "mma",
     "mul",
     "quantize",
+    "quantize_blocks",
     "quantize_rowwise",
+    "quantize_tensor",
     "quantized_linear",
     "relu",
     "round",

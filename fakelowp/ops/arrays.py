@@ -3,6 +3,7 @@
 import sys
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, is_float
@@ -12,7 +13,10 @@ from fakelowp.kernels.protocol import Array
 ArrayLike: TypeAlias = Any
 
 _FLOAT32 = np.dtype(np.float32)
-_NOT_IN_NUMPY = {dtype.name: dtype for dtype in DTYPE_FORMATS if dtype.type.__module__ != "numpy"}
+_E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+_NOT_IN_NUMPY = {
+    dtype.name: dtype for dtype in (*DTYPE_FORMATS, _E8M0) if dtype.type.__module__ != "numpy"
+}
 
 
 def is_tensor(x: object) -> bool:
@@ -55,7 +59,7 @@ def to_floats(x: ArrayLike, name: str) -> Array:
         if ((array > 2**53) | (array < -(2**53))).any():
             raise ValueError(f"{name} holds integers beyond 2**53, which float64 would round")
         return array.astype(np.float64)
-    if not is_float(array.dtype):
+    if not is_float(array.dtype) and array.dtype != _E8M0:
         raise TypeError(
             f"{name} has dtype {array.dtype}; it must be floating-point (float64, float32, float16"
             " or an ml_dtypes float), so convert it first"

@@ -63,7 +63,7 @@ def _checked_bags(
         table = table if table.dtype == np.float16 else on.as_float32(table)
         table = table.reshape(len(table), math.prod(table.shape[1:]))
     for name, x in ("indices", indices), ("lengths", lengths):
-        if x.ndim != 1 or x.dtype.kind not in "iu":
+        if x.ndim != 1 or (x.size and x.dtype.kind not in "iu"):
             raise TypeError(f"{name} must be a vector of integers")
     if weights is not None and (weights.shape != indices.shape or weights.dtype != np.float32):
         raise ValueError(f"weights must be {len(indices)} floats, one per index")

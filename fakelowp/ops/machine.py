@@ -1,11 +1,13 @@
 """A profile on a set of kernels: all the arithmetic that an operator can reach."""
 
 import math
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import Narrowing
+from fakelowp.arithmetic.formats import FLOAT32, Narrowing
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.kernels.protocol import (
     Array,
@@ -81,7 +83,36 @@ class Machine(NamedTuple):
         ):
             a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         write = write or self.profile.to_storage
+        if self.profile.cuts_k and not isinstance(b, Packed) and a.shape[-1]:
+            return self._sum_of_pieces(a, b, start).rounded(write).reshape(shape)
         return self.kernels.dot(a, b, start, self.profile.unit, read, write).reshape(shape)
+
+    def _sum_of_pieces(self, a: Floats, b: Floats, start: Floats | None) -> Term:
+        profile, depth = self.profile, a.shape[-1]
+        tile = profile.split_k_tile or profile.unit.block
+        length = -(-depth // (tile * profile.split_k)) * tile
+
+        def chain(first: int, end: int) -> Term:
+            operands = a[..., first:end], b[..., first:end, :], None if first else start
+            return self.exact(
+                self.kernels.dot(*operands, profile.unit, profile.to_operands, FLOAT32)
+            )
+
+        def part(first: int) -> Term:
+            end, step = min(first + length, depth), profile.promotion_interval or length
+            return reduce(add, (chain(k, min(k + step, end)) for k in range(first, end, step)))
+
+        return reduce(add, map(part, range(0, depth, length)))
+
+    def affine(self, a: Array, b: Array | Packed, bias: Term | None, alpha: float = 1) -> Floats:
+        """alpha * (a @ b) + bias. A bias can start the sum only if alpha is 1."""
+        if bias is None and alpha == 1:
+            return self.matmul(a, b)
+        if bias is not None and alpha == 1 and self.profile.bias == "accumulator":
+            return self.matmul(a, b, start=bias.rounded(Narrowing(self.profile.unit.output)))
+        total = self.exact(self.matmul(a, b, FLOAT32))
+        total = total if alpha == 1 else alpha * total
+        return self.write(total if bias is None else total + bias)
 
     def read(self, x: Floats) -> Term:
         """Starts a float32 formula from an operand rounded to storage."""

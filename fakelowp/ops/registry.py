@@ -41,6 +41,8 @@ class Operator:
     as_matrix: Callable[[Array, Attributes], Array] | None = None
     # It decides its outputs' dtypes. Otherwise float outputs get that of the first float input.
     types_outputs: bool = False
+    # Positions of outputs that stay float32 in any case.
+    float32_outputs: Collection[int] = ()
     # Devices' own definitions, by Profile.operators. They have the signature of `function`.
     variants: dict[str, Callable[..., Any]] = field(default_factory=dict, compare=False)
 
@@ -68,8 +70,15 @@ class Operator:
         if self.moves or position in self.parameters or value.dtype != np.float32:
             return value
         if position not in self.operands:
-            return on.rounded(value)
-        if position == self.operands[1] and self.as_matrix and value.ndim == 2:
+            # A variant may read its input unrounded.
+            return value if on.profile.operators in self.variants else on.rounded(value)
+        # A packed matrix cannot be cut into pieces of k.
+        if (
+            position == self.operands[1]
+            and self.as_matrix
+            and value.ndim == 2
+            and not on.profile.cuts_k
+        ):
             return on.pack(self.as_matrix(value, attributes))
         return value
 
@@ -95,7 +104,12 @@ class Operator:
                 and not self.types_outputs
                 and (dtype := inputs[floats[0]].dtype) != np.float32
             ):
-                return [y.astype(dtype) if y.dtype == np.float32 else y for y in results]
+                return [
+                    y.astype(dtype)
+                    if y.dtype == np.float32 and i not in self.float32_outputs
+                    else y
+                    for i, y in enumerate(results)
+                ]
             return results
 
         return run

@@ -48,7 +48,7 @@ def run_in_any_order(trial: Trial, feeds: Mapping[str, ArrayLike]) -> Outcome:
         alone = Trial(region.to_model(trial.model.opset_imports), target.profile, target.backend)
         bounded = node.op_type in _BOUNDED and not operator_objection(node)
         outcome = alone.run(inputs, [_bound(region, target, inputs)] if bounded else None)
-        if outcome.status == "failed" and node.op_type in _UNBOUNDED:
+        if outcome.numerical and node.op_type in _UNBOUNDED:
             unjudged.append(describe(node))
         elif outcome.status == "failed":
             return Outcome("failed", f"{describe(node)}: {outcome.explanation}")

@@ -12,7 +12,7 @@ import numpy as np
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.formats import FLOAT32, FP32, Format, FormatLike, Narrowing, get_format
-from fakelowp.arithmetic.units import Chain, Unit
+from fakelowp.arithmetic.units import AlignedSum, BlockUnit, Chain, PairwiseSum, Unit
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Array, Floats, Packed, Reduction
@@ -72,6 +72,20 @@ def _chain_errors(unit: Chain, terms: int) -> _Errors:
     )
 
 
+def _block_errors(unit: BlockUnit, terms: int) -> _Errors:
+    """Each term, and the c beside it, may lose a step of alignment, and each may end a block."""
+    step = 2.0 ** -getattr(unit, "alignment_bits", 22)
+    result = unit.result if isinstance(unit, AlignedSum) else unit.output
+    growth = np.float64(1 + 2 * step + 2 * result.eps) ** terms
+    floor = max(2.0 ** getattr(unit, "exponent_floor", -126), result.smallest_normal)
+    lost = (
+        3 * result.smallest_normal
+        if isinstance(unit, PairwiseSum)
+        else 2 * (step * floor + result.smallest_subnormal)
+    )
+    return _Errors(float(growth - 1), float(terms * lost * growth), result.max)
+
+
 def _interval(
     exact: Array, magnitude: Array, terms: int, errors: _Errors, write: Narrowing
 ) -> tuple[Floats, Floats]:
@@ -98,16 +112,19 @@ def _dot_interval(
     write: Narrowing,
 ) -> tuple[Floats, Floats]:
     a, b = (reference.round(x, to).astype(np.float64) for x, to in zip((a, b), read, strict=True))
-    if unit.flush_products:
-        a, b = flush(a, unit.input.smallest_normal), flush(b, unit.input.smallest_normal)
+    smallest = [format.smallest_normal for format in unit.inputs]
+    if isinstance(unit, PairwiseSum):
+        a, b = (x * ~(np.abs(x) < limit) for x, limit in zip((a, b), smallest, strict=True))
+    if isinstance(unit, Chain) and unit.flush_products:
+        a, b = map(flush, (a, b), smallest)
     start, terms = 0 if c is None else c.astype(np.float64), a.shape[-1] + (c is not None)
-    return _interval(
-        a @ b + start,
-        np.abs(a) @ np.abs(b) + np.abs(start),
-        terms,
-        _chain_errors(unit, terms),
-        write,
-    )
+    sizes = [np.abs(a), np.abs(b)]
+    if isinstance(unit, Chain):
+        errors = _chain_errors(unit, terms)
+    else:  # A subnormal operand aligns the others as if it were normal.
+        sizes = [np.maximum(x, limit * (x > 0)) for x, limit in zip(sizes, smallest, strict=True)]
+        errors = _block_errors(unit, terms)
+    return _interval(a @ b + start, sizes[0] @ sizes[1] + np.abs(start), terms, errors, write)
 
 
 def _sum_interval(
@@ -169,6 +186,7 @@ class ExtremeKernels:
         unit: Unit,
         read: tuple[Narrowing, Narrowing],
         write: Narrowing,
+        scales: tuple[Floats, Floats] | None = None,
     ) -> Floats:
         return _dot_interval(a, b.contents if isinstance(b, Packed) else b, c, unit, read, write)[
             self._end

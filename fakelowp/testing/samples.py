@@ -112,5 +112,5 @@ def cancelling_operands(
     )
     depth = a_shape[-1]
     first, second = rng.permutation(depth)[: depth // 2 * 2].reshape(2, -1)
-    a[..., second], b[..., second, :] = a[..., first], -b[..., first, :]
+    a[..., second], b[..., second, :] = a[..., first], 0 - b[..., first, :]
     return a, b

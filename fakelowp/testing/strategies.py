@@ -106,7 +106,7 @@ def tensors(
     """
     format = get_format(format)
     drawn: Any = draw(shape) if isinstance(shape, st.SearchStrategy) else shape
-    extents = (drawn,) if isinstance(drawn, int) else tuple(drawn)
+    extents = (drawn,) if isinstance(drawn, int | np.integer) else tuple(drawn)
     kind = draw(st.sampled_from([None, *(kind for kind in KINDS if kind != "special")]))
     x = np.zeros(extents, np.float32)
     if kind:

@@ -12,7 +12,7 @@ from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import Backend, get_backend
 from fakelowp.graph.feeds import checked_feeds, describe_input
 from fakelowp.graph.loading import ModelLike, load_model
-from fakelowp.graph.nodes import operator_objection
+from fakelowp.graph.nodes import name_of, operator_objection
 from fakelowp.graph.placement import Placement, Target, place
 from fakelowp.graph.program import Program
 from fakelowp.graph.session import build_program
@@ -24,6 +24,7 @@ from fakelowp.testing.comparison import Comparison, Pair, compare
 
 # For a backend that ignores the profile: the error allowed, relative to the largest output or 1.
 FLOAT32_TOLERANCE = 1e-3
+_RANDOM = "Random", "Bernoulli", "Multinomial"
 
 # "unjudged": the bits differ, but summation order may explain that, and no bound is derived.
 Status = Literal["passed", "failed", "inconclusive", "unjudged", "unsupported"]
@@ -33,6 +34,8 @@ class Outcome(NamedTuple):
     status: Status
     explanation: str = ""
     compared: int = 0
+    # Only values differ: no exception, and the right shapes and dtypes.
+    numerical: bool = False
 
 
 def ignores_profile(backend: Backend) -> bool:
@@ -71,7 +74,10 @@ class Trial:
         """Bad feeds raise; whatever goes wrong in the backend is a failure."""
         if not self.targets:
             return Outcome("unsupported", "no node is offloaded, so there is nothing to verify")
+        if random := [n.name for n in self.placement.targets if n.op_type.startswith(_RANDOM)]:
+            return Outcome("inconclusive", f"node {random[0]!r} is random, so no two runs agree")
         expected = self.expected(feeds)
+        check_comparable(map(name_of, self.model.graph.outputs), expected)
         try:
             self._offloaded = self._offloaded or build_program(self.model, self.placement)
             # Copies, so that a backend which writes to its feeds cannot spoil the case.
@@ -91,7 +97,9 @@ class Trial:
                 found, wanted, format, self.approximate, bounds[index] if bounds else None
             ):
                 return Outcome(
-                    "failed", f"output {self.model.graph.outputs[index].name!r}: {problem}"
+                    "failed",
+                    f"output {self.model.graph.outputs[index].name!r}: {problem}",
+                    numerical=_layout(found) == _layout(wanted),
                 )
         evidence = [bound.low for bound in bounds] if bounds else expected
         if proves_nothing(evidence):
@@ -105,7 +113,22 @@ def _numbers(x: Array) -> int:
 
 
 def proves_nothing(outputs: Iterable[Array]) -> bool:
-    return not any(map(_numbers, outputs))
+    """Labels or indices taken from floats that are all NaN are no evidence either."""
+    filled = [x for x in outputs if x.size]
+    return not any(map(_numbers, [x for x in filled if is_float(x.dtype)] or filled))
+
+
+def _layout(x: Array) -> str:
+    return f"{x.dtype}{list(x.shape)}"
+
+
+def check_comparable(names: Iterable[str], outputs: Iterable[object]) -> None:
+    for name, x in zip(names, outputs, strict=True):
+        if not isinstance(x, np.ndarray) or x.dtype.kind in "OSUc":
+            raise TypeError(
+                f"the output {name!r} is not a tensor of real numbers,"
+                " so its bits cannot be compared"
+            )
 
 
 def difference(
@@ -115,8 +138,8 @@ def difference(
     approximate: bool,
     bound: Bound | None = None,
 ) -> str | None:
-    if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
-        return f"{found.dtype}{list(found.shape)} instead of {wanted.dtype}{list(wanted.shape)}"
+    if _layout(found) != _layout(wanted):
+        return f"{_layout(found)} instead of {_layout(wanted)}"
     if bound and is_float(wanted.dtype):
         comparison = bound.check(found)
     elif approximate and is_float(wanted.dtype):

@@ -143,3 +143,23 @@ def test_the_example_passes(tmp_path):
     example = Path(__file__).parents[2] / "examples/caffe2_batch_matmul.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, "Ran 1 test" in done.stderr) == (0, True), done.stderr
+
+
+def test_a_frozen_input_gives_what_a_fed_one_does():
+    set_flags(glow_global_fp16=1)
+    feed(X=f32(1e5, -1e5))
+    workspace.RunNetOnce(
+        onnxifi_caffe2_net(net(op("Int8Quantize", "X", "Y", Y_scale=1e3, Y_zero_point=100)), {})
+    )
+    assert fetch("Y").data.tolist() == [255, 0]
+
+
+def test_the_first_batch_size_is_not_compiled_in():
+    proto = net(op("Add", ["A", "B"], "Y", broadcast=1, axis=0))
+    workspace.CreateNet(
+        onnxifi_caffe2_net(proto, {"A": [4, 3], "B": [4]}, max_batch_size=4), input_blobs="AB"
+    )
+    for batch in 1, 3:
+        feed(A=np.zeros((batch, 3), np.float32), B=f32(1, 2, 3)[:batch])
+        workspace.RunNet("pred_opt")
+    assert fetch("Y").tolist() == [[1] * 3, [2] * 3, [3] * 3]

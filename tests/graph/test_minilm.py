@@ -20,7 +20,14 @@ def test_it_becomes_one_node(minilm):
 
 
 @pytest.mark.parametrize(
-    ("profile", "tolerance"), [("fp32", 1e-4), ("fp16-acc32", 0.05), ("bf16-acc32", 0.2)]
+    ("profile", "tolerance"),
+    [
+        ("fp32", 1e-4),
+        ("fp16-acc32", 0.05),
+        ("bf16-acc32", 0.2),
+        ("h100-fp16", 0.05),
+        ("mi300x-bf16", 0.2),
+    ],
 )
 def test_native_equals_reference_and_is_near_onnxruntime(minilm, profile, tolerance):
     feeds, offloaded = padded_tokens(), fl.offload(minilm, profile=profile)

@@ -180,3 +180,21 @@ def test_external_data_must_be_in_the_models_folder(location, tmp_path):
     (path := tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(ValueError, match="constant 'w' cannot be read"):
         fl.Session(path)
+
+
+@pytest.mark.filterwarnings("ignore::fakelowp.HostFallbackWarning")
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y = Hardmax<axis = 1>(x)", [0, 0, 0, 1]),
+        (
+            """y = Loop(n, "", x)
+            <body = b (int64 i, bool c, float[1, 2, 2] v) => (bool d, float[1, 2, 2] w)
+            { d = Identity(c) w = Add(v, v) }>""",
+            [4, 8, 12, 16],
+        ),
+    ],
+)
+def test_the_host_follows_onnx_where_its_evaluator_does_not(body, expected):
+    model = parse(f"(float[1, 2, 2] x) => (y) {{ {body} }}", opset=11, n=np.array(2))
+    assert fl.Session(model).run(None, {"x": f32([[1, 2], [3, 4]])})[0].ravel().tolist() == expected

@@ -188,4 +188,5 @@ def test_command_line(cli, tmp_path, monkeypatch):
 
 
 def test_what_the_backend_did_not_run_is_said():
+    assert not SMALL.check(Toy()).ok
     assert "on the host, not on toy-None: 'y' (Exp)" in str(SMALL.check(Toy()))

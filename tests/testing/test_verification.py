@@ -45,7 +45,9 @@ def test_a_model_defaults_to_three_examples_and_lists_host_nodes():
 
 
 def test_all_nan_is_inconclusive():
-    result = fl.verify(parse("(float[1] x) => (y) { y = Sqrt(x) }"), {"x": f32(-1)})
+    result = fl.verify(
+        parse("(float[1] x) => (y, i) { y = Sqrt(x) i = ArgMax(y) }"), {"x": f32(-1)}
+    )
     assert not result.ok
     assert str(result).startswith("inconclusive")
 

@@ -104,9 +104,13 @@ def to_onnx(
             )
         else:
             first = "batch" if name in bounds.batched else f"{name}_count"
-            values[name] = recorder.input(
-                name, Spec(x.dtype, x.shape), [first, *x.shape[1:]][: x.ndim]
-            )
+            if x is not bounds.blobs[name]:
+                raise ValueError(
+                    f"the input {name!r} is an int8 tensor, whose scale is unknown;"
+                    " start from floats"
+                )
+            spec = Spec(x.dtype, (None, *x.shape[1:])[: x.ndim])
+            values[name] = recorder.input(name, spec, [first, *x.shape[1:]][: x.ndim])
     for op in ops:
         values.update(
             zip(

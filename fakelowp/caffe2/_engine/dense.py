@@ -241,6 +241,8 @@ def reshape(g: Builder, x: Tensor, *, shape: Sequence[int]) -> Value:
 
 @definition("BatchGather")
 def batch_gather(g: Builder, data: Tensor, indices: Tensor) -> Value:
+    if indices.dtype.kind != "i":
+        raise TypeError("the indices must be int32 or int64")
     if isinstance(indices, np.ndarray) and indices.min(initial=0) < 0:
         raise ValueError(f"the index {indices.min()} is out of range")
     return g.op("Gather", data, indices, axis=1)

@@ -118,7 +118,10 @@ class OffloadedGroup:
         for name, blob in inputs.items():
             x = tensor_of(blob)
             values[name] = with_tensor(
-                blob, recorder.input(name, Spec(x.dtype, x.shape), [None] * x.ndim)
+                blob,
+                recorder.input(
+                    name, Spec(x.dtype, (None, *x.shape[1:])[: x.ndim]), [None] * x.ndim
+                ),
             )
         for name, blob in self._weights.items():
             values[name] = with_tensor(blob, recorder.constant(tensor_of(blob), name))

@@ -5,6 +5,7 @@ import numpy as np
 from fakelowp.arithmetic.formats import FP16, Narrowing
 from fakelowp.arithmetic.units import Chain, Unit
 from fakelowp.kernels.protocol import Array, Floats, Packed, product_shape
+from fakelowp.kernels.reference.blocks import sum_by_blocks
 from fakelowp.kernels.reference.rounding import add_to_odd, flush, narrow, round, round_exactly
 
 
@@ -19,12 +20,15 @@ def dot(
     unit: Unit,
     read: tuple[Narrowing, Narrowing],
     write: Narrowing,
+    scales: tuple[Floats, Floats] | None = None,
 ) -> Floats:
     sums = np.zeros(product_shape(a.shape, b.shape), np.float32)
     if c is not None:
         sums[...] = c
     right = b.contents if isinstance(b, Packed) else round(b, read[1])
-    return narrow(_chain(round(a, read[0]), right, sums, unit), write)
+    if isinstance(unit, Chain):
+        return narrow(_chain(round(a, read[0]), right, sums, unit), write)
+    return narrow(sum_by_blocks(round(a, read[0]), right, sums, unit, scales), write)
 
 
 def _chain(a: Array, b: Array, sums: Array, unit: Chain) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import FLOAT32, is_float
+from fakelowp.arithmetic.formats import is_float
 from fakelowp.kernels.protocol import Array, Packed
 from fakelowp.ops.machine import Machine, matmul_shape
 from fakelowp.ops.registry import Attributes, operator
@@ -54,8 +54,5 @@ def gemm(
     if not is_float(a.dtype):
         total = matmul(on, a, b) * (1 if alpha == 1 else alpha)
         return (total if c is None else total + c * (1 if beta == 1 else beta)).astype(a.dtype)
-    result = on.exact(on.matmul(a, b, FLOAT32))
-    if alpha != 1:
-        result = alpha * result
     # As in BLAS, beta = 0 ignores C even where it is not finite.
-    return on.write(result if c is None or beta == 0 else result + beta * on.read(c))
+    return on.affine(a, b, None if c is None or beta == 0 else beta * on.read(c), alpha)

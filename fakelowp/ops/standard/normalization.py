@@ -22,7 +22,7 @@ def standardize(x: Term, axes: Sequence[int], epsilon: float) -> tuple[Term, Ter
     return centred * inverse_deviation, mean, inverse_deviation
 
 
-@operator("LayerNormalization")
+@operator("LayerNormalization", float32_outputs=[1, 2])
 def layer_normalization(
     on: Machine,
     x: Array,

@@ -6,11 +6,10 @@ from functools import reduce
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import FLOAT32
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.machine import Machine
 from fakelowp.ops.registry import operator
-from fakelowp.ops.standard.checks import check_float, per_channel
+from fakelowp.ops.standard.checks import check_float
 from fakelowp.ops.standard.elementwise import as_stored
 from fakelowp.ops.standard.geometry import AutoPad, Axis, lay_out, split_padding, windows_of
 
@@ -43,14 +42,16 @@ def conv(
     depth, places = math.prod(w.shape[1:]), math.prod(extents)
     filters = w.reshape(group, len(w) // group, depth)
 
+    if bias is not None and bias.size != len(w):
+        raise ValueError(f"the bias must have {len(w)} values, one per filter")
+    offsets = None if bias is None else on.read(bias.reshape(group, -1, 1))
+
     step = max(1, _COLUMNS_AT_ONCE // max(1, group * depth * places))
     parts = []
     for first in range(0, max(1, len(x)), step):
         images = x[first : first + step]
         columns = windows_of(images, axes, 0).reshape(len(images), group, depth, places)
-        sums = on.matmul(filters, columns, None if bias is None else FLOAT32)
-        y = sums.reshape(len(images), len(w), *extents)
-        parts.append(y if bias is None else on.write(on.exact(y) + on.read(*per_channel(y, bias))))
+        parts.append(on.affine(filters, columns, offsets).reshape(len(images), len(w), *extents))
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from fakelowp._files import write_atomically
@@ -24,7 +25,7 @@ from fakelowp.graph.session import Session
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.arrays import ArrayLike, to_numpy
 from fakelowp.testing.golden import container
-from fakelowp.testing.trials import difference, ignores_profile, proves_nothing
+from fakelowp.testing.trials import check_comparable, difference, ignores_profile, proves_nothing
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,15 @@ class Golden:
         if profile is None and len(stored) > 1:
             raise ValueError("the model stores several profiles; give the one to record with")
         chosen = get_profile(profile or next(iter(stored), DEFAULT_PROFILE))
+        if ignores_profile(get_backend(backend)):
+            raise ValueError(
+                "this backend ignores the profile, so its outputs are no profile's bits;"
+                " record on native"
+            )
         kept = [keep_fp32] if isinstance(keep_fp32, str) else sorted(keep_fp32)
         session = Session(model, profile=chosen, backend=backend, keep_fp32=kept)
         outputs = dict(zip(session.output_names, session.run(None, feeds), strict=True))
+        check_comparable(outputs, outputs.values())
         inputs = {name: to_numpy(feeds[name], name).copy() for name in session.input_names}
         program = self_contained(model).SerializeToString(deterministic=True)
         return cls(program, chosen, inputs, outputs, settings={"keep_fp32": kept} if kept else {})
@@ -148,7 +155,10 @@ class Golden:
         on_host = [
             f"on the host, not on {backend.name}: {listing(list(map(str, session.host_nodes)))}"
         ]
-        return Replay(replay.problems, [*replay.notes, *on_host[: len(session.host_nodes)]])
+        idle = [] if session.offloaded else [f"nothing ran on {backend.name}"]
+        return Replay(
+            [*replay.problems, *idle], [*replay.notes, *on_host[: len(session.host_nodes)]]
+        )
 
     def compare(self, results: Sequence[Array], approximate: bool = False) -> Replay:
         format = self.profile.storage if self.profile else None
@@ -164,7 +174,7 @@ class Golden:
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Writes model.onnx and test_data_set_0, as in ONNX's own tests, and profile.toml."""
-        model = onnx.shape_inference.infer_shapes(self.model)
+        model = ir.to_proto(load_model(self.model))  # Without Onnxifi, which no vendor knows.
         files = {"model.onnx": model.SerializeToString()}
         if self.profile:
             files["profile.toml"] = profile_to_toml(self.profile).encode()

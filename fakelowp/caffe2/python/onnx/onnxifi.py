@@ -57,7 +57,7 @@ def onnxifi_caffe2_net(
             batched = hint.dim_type[:1] == [caffe2_pb2.TensorBoundShape.BATCH]
             bounds.assume(hint.name, hint.shape.dims, DATA_TYPES[hint.shape.data_type][0], batched)
     else:
-        bounds.hint(net.op, input_shapes)
+        bounds.hint(net.op, input_shapes or {})
     bounds.infer(net.op)
 
     settings = {
@@ -68,6 +68,6 @@ def onnxifi_caffe2_net(
         "timeout": int(timeout),
         "use_onnx": int(use_onnx),
     }
-    named = set(map(str, weight_names or ()))
+    named = set(map(str, () if weight_names is None else weight_names))
     weights = (named or {name for name, blob in blobs.items() if blob is not None}) & inputs
     return Transform(net, bounds, weights, settings).result([p in blocked for p in positions])

@@ -61,13 +61,15 @@ def given(*strategies: Any, **named: Any) -> Callable[[Callable[..., None]], Cal
         body.__name__ = test.__name__
         checks = [hypothesis.HealthCheck.differing_executors, hypothesis.HealthCheck.too_slow]
         once = hypothesis.settings(earlier, max_examples=1, suppress_health_check=checks)
-        example: Any = hypothesis.seed(0)(once(hypothesis.given(*strategies, **named)(body)))
+        drawn: Any = hypothesis.given(*strategies, **named)
+        example = hypothesis.seed(0)(once(drawn(body)))
 
         def twice(self: "SerializedTestCase") -> None:
             for self.should_serialize in True, False:
                 example(self)
 
         twice.__name__, twice.__doc__ = test.__name__, test.__doc__
+        vars(twice).update({k: v for k, v in vars(test).items() if "hypothesis" not in k})  # Marks.
         return twice
 
     return decorate

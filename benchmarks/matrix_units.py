@@ -1,0 +1,80 @@
+"""fl.mma at 512³."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+import fakelowp as fl
+from benchmarks.harness import Race, normal
+from fakelowp.arithmetic.gpus import ROWS
+
+SIZE = 512
+TARGETS = {
+    **{f"hopper {name} to fp32": 4.5 for name in ("fp16", "bf16", "e4m3")},
+    **{f"ampere {name} to fp32": 6 for name in ("fp16", "bf16")},
+    "cdna3 fp16 to fp32": 12,
+}
+
+
+def mmasim(a: np.ndarray, b: np.ndarray) -> Callable[[], object]:
+    import torch
+    from mmasim.nv_ptx.sim import WGMMA
+
+    torch.set_num_threads(1)
+    unit = WGMMA("Hopper", "m64n256k16.f32.f16.f16")
+    left, right = torch.from_numpy(a).half(), torch.from_numpy(b.T.copy()).half()
+
+    @torch.inference_mode()
+    def run() -> object:
+        c = torch.zeros(SIZE, SIZE)
+        for k in range(0, SIZE, 16):
+            c = unit.dpa(left[:, None, k : k + 16], right[None, :, k : k + 16], c)
+        return c
+
+    return run
+
+
+def races() -> Iterator[Race]:
+    a, b, c = normal(SIZE, SIZE), normal(SIZE, SIZE)[::-1].copy(), normal(SIZE, SIZE)
+    peer = "NumPy float32", partial(np.matmul, a, b)
+    for row in ROWS:
+        arch, (scale, block) = row.architectures.split()[0], row.scaling or (None, None)
+        shape = SIZE, SIZE // (block or 1)
+        scales = {"scale_a": np.ones(shape), "scale_b": np.ones(shape[::-1])} if scale else {}
+        for format in row.inputs.split()[: 2 if "bf16" in row.inputs else 1]:
+            unit = fl.matrix_unit(
+                arch, format, row.output, variant=row.variant, scale=scale, scale_block=block
+            )
+            name = ", ".join(
+                filter(
+                    None,
+                    [
+                        f"{arch} {format} to {row.output}",
+                        row.variant,
+                        scale and f"{scale} per {block}",
+                    ],
+                )
+            )
+            yield Race(name, partial(fl.mma, a, b, c, unit, **scales), *peer, TARGETS.get(name, 40))
+
+    few = np.random.default_rng(0).random(a.shape)
+    for format, tiny in ("fp16", 2.0**-17), ("bf16", 2.0**-129):
+        inputs = {
+            "half zeros": np.maximum(a, 0),
+            "half subnormals": np.where(a > 0, a, a * np.float32(tiny)),
+            "A all subnormal": a * np.float32(tiny),
+            "25 NaNs": np.where(few < 1e-4, np.nan, a),
+        }
+        for kind, left in inputs.items():
+            yield Race(
+                f"hopper {format}, {kind}",
+                partial(fl.mma, left, b, None, fl.matrix_unit("hopper", format)),
+                *peer,
+            )
+    yield Race(
+        "hopper fp16 to fp32",
+        partial(fl.mma, a, b, None, fl.matrix_unit("hopper", "fp16")),
+        "mmasim",
+        mmasim(a, b),
+    )

@@ -1,0 +1,206 @@
+import dataclasses
+import json
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+
+import fakelowp as fl
+from fakelowp.arithmetic.gpus import ROWS
+from fakelowp.testing import assert_same_bits
+from fakelowp.testing.samples import KINDS, cancelling_operands, sample
+
+from support.models import f32, normal
+from support.vectors import recorded
+
+BUILT_IN = [
+    fl.matrix_unit(
+        row.architectures.split()[0],
+        name,
+        row.output,
+        variant=row.variant,
+        **dict(zip(("scale", "scale_block"), row.scaling or (), strict=False)),
+    )
+    for row in ROWS
+    for name in row.inputs.split()[:2]
+]
+CUSTOM = [
+    fl.AlignedSum("bf16", block=5, alignment_bits=30, rounding="nearest_even"),
+    fl.AlignedSum("fp16", block=4, alignment_bits=26, exponent_floor=-5, result_bits=20),
+    fl.AlignedSum("fp16", block=3, alignment_bits=9, output="fp16", rounding="toward_zero"),
+    fl.AlignedSum(
+        "e4m3", input_b="bf16", block=16, alignment_bits=20, scale="ue4m3", scale_block=32
+    ),
+    fl.WidenedSum("e4m3", block=12, alignment_bits=20),
+    fl.LaneSum("bf16", block=64, lanes=2),
+    fl.ExactSum("tf32", block=7),
+    fl.PairwiseSum("e5m2", block=16),
+]
+
+
+def label(unit):
+    return f"{type(unit).__name__}-{unit.input}-{unit.output}-{unit.block}"
+
+
+def replay(path, backend, matrix_size):
+    data = dict(np.load(path))
+    meta = json.loads(str(data.pop("meta")))
+    unit = fl.matrix_unit(
+        **{k: v for k, v in meta.items() if k not in ("gpu", "instruction", "source")}
+    )
+    for size in 1, matrix_size:  # Each dot product lies on the diagonal of a matrix of this size.
+        parts = {k: np.resize(x, (-(-len(x) // size), size, *x.shape[1:])) for k, x in data.items()}
+        scales = (
+            {"scale_a": parts["scale_a"], "scale_b": parts["scale_b"].mT}
+            if "scale_a" in parts
+            else {}
+        )
+        d = fl.mma(
+            parts["a"], parts["b"].mT, parts["c"][..., None], unit, **scales, backend=backend
+        )
+        assert_same_bits(d.diagonal(0, 1, 2), parts["d"])
+
+
+@pytest.mark.parametrize("path", recorded("matrix-units/**/*.npz"))
+def test_recordings_on_the_reference(path):
+    replay(path, "reference", 3)
+
+
+@pytest.mark.parametrize("path", recorded("matrix-units/**/*.npz"))
+def test_recordings_natively(path, isa):
+    replay(path, "native", 70)
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "a", "b", "c", "d"),
+    [
+        ("volta", "fp16", [1, 1, 2**-12], [1, -1, 2**-12], 0, 0),
+        ("ampere", "fp16", [1, 1, 2**-12], [1, -1, 2**-12], 0, 2**-24),
+        ("hopper", "fp16", [1.5, 1.5, 2**-12], [1.5, -1.5, 2**-13], 0, 2**-25),
+        ("hopper", "fp16", [2**-24] * 2, [2**15, -(2**15)], 2**-25, 0),
+        ("hopper", "e4m3", [1], [1], 2**-14, 1),
+        ("blackwell", "e4m3", [1], [1], 2**-14, 1 + 2**-14),
+        ("hopper", "fp16", [1], [1], -(2**-40), 1),
+        ("cdna3", "fp16", [1], [1], -(2**-40), 1 - 2**-24),
+        ("hopper", "fp16", [2 - 2**-10] * 16, [2 - 2**-10] * 16, 1.5, 16 * (2 - 2**-10) ** 2 + 1.5),
+        ("hopper", "bf16", [2**127, 2**127], [2, -1], 0, 2**127),
+        ("hopper", "bf16", [2**127], [2], 0, np.inf),
+        ("hopper", "tf32", [1 + 2**-10 - 2**-23], [1], 0, 1),
+        ("hopper", "e5m2", [-np.inf], [1], 0, -np.inf),
+        ("cdna2", "fp16", [2**-15], [1], 0, 0),
+    ],
+)
+def test_known_results(arch, format, a, b, c, d, backend):
+    assert_same_bits(
+        fl.mma(f32(a), f32(b).T, f32(c), fl.matrix_unit(arch, format), backend=backend), f32([d])
+    )
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "instruction"),
+    [("Hopper", "fp16", "m64n8k16.f32.f16.f16"), ("Hopper", "bf16", "m64n8k16.f32.bf16.bf16")],
+)
+def test_reference_matches_mmasim(arch, format, instruction):
+    from mmasim.nv_ptx.sim import WGMMA
+
+    dtype = torch.float16 if format == "fp16" else torch.bfloat16
+    a, bt, c = (
+        torch.from_numpy(normal(64, 16)).to(dtype),
+        torch.from_numpy(normal(8, 16)).to(dtype),
+        torch.from_numpy(normal(64, 8)),
+    )
+    expected = WGMMA(arch, instruction).dpa(a[:, None, :], bt[None], c)
+    assert_same_bits(
+        fl.mma(a, bt.T, c, fl.matrix_unit(arch, format), backend="reference"), expected
+    )
+
+
+def test_the_exact_sum_against_fractions(rng, backend):
+    a, b = (
+        fl.round(np.ldexp(rng.standard_normal((300, 4)), rng.integers(-40, 40, (300, 4))), "bf16")
+        for _ in range(2)
+    )
+    a[:, 1], b[:, 1] = a[:, 0], -b[:, 0]
+    a[:, 2], b[:, 2] = 2**-24, 1  # A tie, which the last product decides.
+    d = fl.mma(
+        a[:, None], b[..., None], f32(1), fl.ExactSum("bf16", block=4), backend=backend
+    ).ravel()
+    for x, y, found in zip(a.tolist(), b.tolist(), d, strict=True):
+        exact = 1 + sum(Fraction(p) * Fraction(q) for p, q in zip(x, y, strict=True))
+        rivals = np.nextafter(found, f32(-np.inf, np.inf)).tolist()
+        assert all(abs(Fraction(float(found)) - exact) <= abs(Fraction(r) - exact) for r in rivals)
+
+
+def scales_for(unit, rng, m, k, n):
+    if not getattr(unit, "scale", None):
+        return {}
+    runs = -(-k // unit.scale_block)
+    draw = {
+        "ue8m0": lambda s: 2.0 ** rng.integers(-70, 60, s),
+        "ue4m3": lambda s: fl.round(rng.exponential(0.05, s), "e4m3"),
+    }[unit.scale]
+    return {"scale_a": draw((m, runs)), "scale_b": draw((runs, n))}
+
+
+@pytest.mark.parametrize("unit", [*BUILT_IN, *CUSTOM], ids=label)
+def test_native_matches_reference(unit, rng, isa):
+    m, k, n = 5, 70, 67
+    pairs = [
+        (sample(rng, kind, (m, k), unit.input), sample(rng, other, (k, n), unit.inputs[1]))
+        for kind in KINDS
+        for other in (kind, "mixed")
+    ]
+    for a, b in [*pairs, cancelling_operands(rng, (m, k), (k, n), unit.input)]:
+        arguments = (
+            a,
+            b,
+            sample(rng, rng.choice(KINDS), (m, n), unit.output)
+            * rng.integers(0, 2, (m, 1)).astype(bool),
+            unit,
+        )
+        scales = scales_for(unit, rng, m, k, n)
+        assert_same_bits(
+            fl.mma(*arguments, **scales), fl.mma(*arguments, **scales, backend="reference")
+        )
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [BUILT_IN[0], *CUSTOM, fl.matrix_unit("b200", "e2m1", scale="ue4m3", variant="fp4-grouped")],
+    ids=label,
+)
+def test_large_products_on_any_number_of_threads(unit, rng, threads):
+    a, b, scales = normal(2, 50, 530), normal(530, 270), scales_for(unit, rng, 50, 530, 270)
+    corner = {name: x[-3:] if name == "scale_a" else x[:, -20:] for name, x in scales.items()}
+    expected = fl.mma(a[1, -3:], b[:, -20:], None, unit, **corner, backend="reference")
+    for count in 1, 5:
+        threads(count)
+        assert_same_bits(fl.mma(a, b, None, unit, **scales)[1, -3:, -20:], expected)
+
+
+SCALED = fl.matrix_unit("b200", "e4m3", scale="ue8m0")
+A = np.ones((2, 32), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fl.matrix_unit("cdna4", "fp16"), "unknown architecture 'cdna4'"),
+        (
+            lambda: fl.matrix_unit("volta", "bf16"),
+            "volta has no unit for bf16 to fp32; it has: fp16 to",
+        ),
+        (lambda: fl.matrix_unit("hopper", "fp16", input_b="bf16"), "may differ only at 8 bits"),
+        (lambda: fl.AlignedSum("fp32", block=4, alignment_bits=24), "at most 11 mantissa bits"),
+        (lambda: dataclasses.replace(SCALED, scale_block=48), "must be a multiple"),
+        (lambda: fl.Profile("p", "bf16", SCALED), "cannot have a scale"),
+        (lambda: fl.mma(A, A.T, None, SCALED), r"needs scale_a, of shape \(2, 1\)"),
+        (lambda: fl.mma(A, A.T, None, SCALED, scale_a=3 * A[:, :1]), "3.0, which is not a ue8m0"),
+        (lambda: fl.mma(A, A.T, A, BUILT_IN[0]), r"c has shape \(2, 32\)"),
+        (lambda: fl.mma(A, A.T, None, BUILT_IN[0], scale_a=A), "takes no scales"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
