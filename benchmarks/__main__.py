@@ -6,7 +6,7 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fakelowp as fl
-from benchmarks import arithmetic, matrix_units, nnpi
+from benchmarks import arithmetic, matrix_units, models, nnpi
 from benchmarks.harness import Race, measure
 from fakelowp import _native
 
@@ -16,7 +16,12 @@ SUITES = {
     "threads": arithmetic.threads,
     "nnpi": nnpi.races,
     "units": matrix_units.races,
+    "models": models.races,
 }
+
+
+def figure(x: float) -> str:
+    return f"{x:.0f}" if x >= 100 else f"{x:.3g}"
 
 
 def row(race: Race) -> str:
@@ -25,9 +30,9 @@ def row(race: Race) -> str:
     target = f"{race.target:g}{' (missed)' * (ratio > race.target)}" if race.target else ""
     cells = (
         race.name,
-        f"{ours * 1e3:.3g}",
+        f"{figure(ours)}",
         race.peer_name,
-        f"{peer * 1e3:.3g}",
+        f"{figure(peer)}",
         f"{ratio:.3g}",
         target,
     )

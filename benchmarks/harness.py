@@ -17,18 +17,21 @@ class Race(NamedTuple):
     peer_name: str
     peer: Callable[[], object]
     target: float | None = None
+    timed: bool = True  # Otherwise each side returns its own figure.
 
 
 def measure(race: Race) -> tuple[float, float]:
-    """Median seconds of each. They take turns, so that both meet the same machine."""
-    race.ours()
-    race.peer()
+    """Median milliseconds of each. They take turns, so that both meet the same machine."""
+    figures = race.ours(), race.peer()
+    if not race.timed:
+        return figures
+    del figures
     rounds: list[tuple[float, float]] = []
     deadline = time.perf_counter() + SECONDS_PER_ROW
     while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
         rounds.append((_seconds(race.ours), _seconds(race.peer)))
     ours, peer = zip(*rounds, strict=True)
-    return statistics.median(ours), statistics.median(peer)
+    return 1e3 * statistics.median(ours), 1e3 * statistics.median(peer)
 
 
 def _seconds(work: Callable[[], object]) -> float:

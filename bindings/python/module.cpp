@@ -69,7 +69,6 @@ void bind_kernels(nb::module_& m) {
 }
 
 void bind_settings(nb::module_& m) {
-  m.def("address", [](In x) { return reinterpret_cast<std::uintptr_t>(x.data()); }, array("x"));
   m.def("num_threads", num_threads);
   m.def("set_num_threads", set_num_threads, "count"_a);
   m.def("instruction_set", [] { return active_kernels().name; });

@@ -29,9 +29,10 @@ def record(
     from fakelowp.cli import models
     from fakelowp.testing.golden import Golden
 
-    feeds = models.feeds_for(model, inputs, options.parse_dims(dim), seed)
+    source = models.open_model(model, inputs)
+    feeds = models.feeds_for(source, inputs, options.parse_dims(dim), seed)
     chosen = models.find_backend(backend or "native")
-    case = Golden.record(model, feeds, profile=profile, backend=chosen, keep_fp32=keep_fp32 or ())
+    case = Golden.record(source, feeds, profile=profile, backend=chosen, keep_fp32=keep_fp32 or ())
     case.save(output)
     print(
         printable(

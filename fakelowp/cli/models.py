@@ -19,7 +19,7 @@ from fakelowp.cli.display import print_table
 from fakelowp.cli.tensor_files import read_inputs
 from fakelowp.graph.backends import Backend, BackendLike, instantiate
 from fakelowp.graph.feeds import describe_input
-from fakelowp.graph.loading import load_model
+from fakelowp.graph.loading import ModelLike, load_model
 from fakelowp.graph.placement import HostFallbackWarning
 from fakelowp.graph.session import Session
 from fakelowp.kernels.protocol import Array
@@ -48,15 +48,32 @@ def find_backend(name: str) -> BackendLike:
 
 
 def open_session(
-    model: Path, profile: str | None, backend: str | None, keep_fp32: Iterable[str], strict: bool
+    model: ModelLike,
+    profile: str | None,
+    backend: str | None,
+    keep_fp32: Iterable[str],
+    strict: bool,
 ) -> Session:
     chosen = None if backend is None else find_backend(backend)
     with warnings.catch_warnings(action="ignore", category=HostFallbackWarning):
         return Session(model, profile=profile, backend=chosen, keep_fp32=keep_fp32, strict=strict)
 
 
+def open_model(path: Path, inputs: Path | None) -> ModelLike:
+    """A PyTorch file is converted, for the shapes of the inputs."""
+    if path.suffix.lower() not in (".pt", ".pth", ".pt2"):
+        return path
+    from fakelowp.torch import to_onnx
+
+    examples = read_inputs(inputs, []) if inputs else None
+    singles = examples and {
+        k: x.astype(np.float32) if x.dtype == np.float64 else x for k, x in examples.items()
+    }
+    return to_onnx(path, singles)
+
+
 def feeds_for(
-    model: Path, inputs: Path | None, sizes: Mapping[str, int], seed: int
+    model: ModelLike, inputs: Path | None, sizes: Mapping[str, int], seed: int
 ) -> dict[str, Array]:
     if inputs and sizes:
         raise ValueError("--dim is for generated inputs; give either --inputs or --dim")

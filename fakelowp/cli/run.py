@@ -9,7 +9,9 @@ from fakelowp.cli import options
 
 
 def run(
-    model: Annotated[Path, Argument(help="An ONNX model, plain or offloaded.")],
+    model: Annotated[
+        Path, Argument(help="An ONNX model, plain or offloaded, or a .pt or .pt2 file.")
+    ],
     profile: options.Profile = None,
     backend: options.Backend = None,
     inputs: options.Inputs = None,
@@ -24,8 +26,9 @@ def run(
     """Run a model in a profile's arithmetic, and summarise its outputs."""
     from fakelowp.cli import models
 
-    session = models.open_session(model, profile, backend, keep_fp32 or (), strict)
-    feeds = models.feeds_for(model, inputs, options.parse_dims(dim), seed)
+    source = models.open_model(model, inputs)
+    session = models.open_session(source, profile, backend, keep_fp32 or (), strict)
+    feeds = models.feeds_for(source, inputs, options.parse_dims(dim), seed)
     results = dict(zip(session.output_names, session.run(None, feeds), strict=True))
     models.print_run(session, results)
     if output:

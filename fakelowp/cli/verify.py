@@ -38,10 +38,11 @@ def verify(
     sizes = options.parse_dims(dim)
     if inputs and not model:
         raise ValueError("--inputs needs a MODEL")
+    source = None if model is None else models.open_model(model, inputs)
     with display.progress_bar() as progress:
         result = verification.verify(
-            model,
-            models.feeds_for(model, inputs, sizes, seed) if model and inputs else None,
+            source,
+            models.feeds_for(source, inputs, sizes, seed) if source and inputs else None,
             profile=profile,
             backend=models.find_backend(backend or "native"),
             examples=examples,

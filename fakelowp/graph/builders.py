@@ -15,6 +15,7 @@ from fakelowp.ops.machine import Machine
 from fakelowp.ops.registry import DOMAIN
 
 OPSET = 24
+_SMALL = 64  # Shape inference sees the values of constants up to this size.
 
 Extents: TypeAlias = tuple[int | None, ...]
 
@@ -111,12 +112,20 @@ class Recorder:
     def constant(self, array: Array, name: str = "") -> Symbol:
         symbol = Symbol(self.reserve(name or f"{self.scope}/constant"), array.dtype, array.shape)
         self._graph.initializer.append(tensor := numpy_helper.from_array(array, symbol.name))
-        if array.size <= 64:
+        if array.size <= _SMALL:
             self._small_constants[symbol.name] = tensor
         return symbol
 
     def _symbol(self, value: Value) -> Symbol:
-        return value if isinstance(value, Symbol) else self.constant(np.asarray(value))
+        if isinstance(value, Symbol):
+            return value
+        x = np.asarray(value)
+        if x.size <= _SMALL or all(x.strides):
+            return self.constant(x)
+        # What was stretched by broadcasting is stored once.
+        once = x[tuple(slice(None if stride else 1) for stride in x.strides)]
+        symbol: Symbol = self.op("Expand", once.copy(), np.array(x.shape))
+        return symbol
 
     def op(
         self,
@@ -174,7 +183,7 @@ class Recorder:
 
     def finish(self, name: str, outputs: Mapping[str, Value]) -> onnx.ModelProto:
         """Output names that are taken get a number. Their extents are left open."""
-        self._graph.name = name or "main"
+        self._graph.name, self.scope = name or "main", "output"
         for output, value in outputs.items():
             symbol, output = self._symbol(value), self.reserve(output)
             self._graph.node.append(

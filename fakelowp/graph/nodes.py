@@ -11,6 +11,9 @@ from fakelowp.kernels.protocol import Array
 from fakelowp.ops.catalog import find_operator
 from fakelowp.ops.registry import Operator
 
+# Node metadata from a front end: the module that the node came from.
+MODULE_PATH = "fakelowp.module"
+
 _UNSUPPORTED_DTYPES = {ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128}
 
 

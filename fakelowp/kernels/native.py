@@ -1,14 +1,13 @@
 """The Kernels protocol on the C++ extension."""
 
-import math
 import os
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fakelowp.arithmetic.fields import whole_number
-from fakelowp.arithmetic.formats import FLOAT32, FP32, Narrowing, Rounding
+from fakelowp.arithmetic.formats import FLOAT32, FP16, FP32, Narrowing, Rounding
 from fakelowp.arithmetic.nnpi_tables import TableFunction, coefficients
 from fakelowp.arithmetic.units import (
     FAMILY_NAMES,
@@ -18,6 +17,7 @@ from fakelowp.arithmetic.units import (
     Unit,
     WidenedSum,
 )
+from fakelowp.kernels.buffers import empty
 from fakelowp.kernels.protocol import (
     Array,
     Bags,
@@ -39,8 +39,8 @@ except ImportError as error:
     ) from error
 
 MAX_THREADS = 1024
-_CACHE_LINE = 16  # floats
-_WORTH_ALIGNING = 1 << 13
+_WORTH_A_TABLE = 1 << 17
+_COSTLY: set[Unary] = {"erf", "log", "log1p", "softplus", "sin", "cos", "tanh", "sigmoid"}
 _EXACT_DEPTH = 256  # So many products of 8-bit integers add up to less than 2^24.
 
 num_threads = _native.num_threads
@@ -55,16 +55,6 @@ def _usable_cpus() -> int:
 
 
 set_num_threads(min(_usable_cpus(), MAX_THREADS))
-
-
-def _empty(shape: tuple[int, ...]) -> Floats:
-    """NumPy aligns to 16 bytes, where every wide store would straddle two cache lines."""
-    size = math.prod(shape)
-    if size < _WORTH_ALIGNING:
-        return np.empty(shape, np.float32)
-    padded = np.empty(size + _CACHE_LINE, np.float32)
-    start = -_native.address(padded) // padded.itemsize % _CACHE_LINE
-    return padded[start : start + size].reshape(shape)
 
 
 @cache
@@ -111,7 +101,7 @@ def round(
     seed: int = 0,
     out: Floats | None = None,
 ) -> Floats:
-    out = _empty(x.shape) if out is None else out
+    out = empty(x.shape) if out is None else out
     kernel = _native.round_doubles if x.itemsize == 8 else _native.round
     kernel(np.ascontiguousarray(x), out, _narrowing(to), _native.Rounding[rounding], seed)
     return out
@@ -130,7 +120,7 @@ def dot(
     write: Narrowing,
     scales: tuple[Floats, Floats] | None = None,
 ) -> Floats:
-    out = _empty(product_shape(a.shape, b.shape))
+    out = empty(product_shape(a.shape, b.shape))
     if c is not None:
         out[...] = c
     how = c is not None, _unit(unit), _narrowing(read[0]), _narrowing(read[1]), _narrowing(write)
@@ -140,27 +130,35 @@ def dot(
     return out
 
 
+@lru_cache(maxsize=32)
+def _at_every_half(op: Unary, read: Narrowing, write: Narrowing) -> Floats:
+    return unary(op, np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype("f4"), read, write)
+
+
 def unary(op: Unary, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    out = _empty(x.shape)
+    out = empty(x.shape)
+    if x.size >= _WORTH_A_TABLE and op in _COSTLY and read.format == FP16:
+        _native.look_up(_at_every_half(op, read, write), np.ascontiguousarray(x), out)
+        return out
     _native.unary(_native.Unary[op], x, out, _narrowing(read), _narrowing(write))
     return out
 
 
 def binary(op: Binary, a: Floats, b: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    out = _empty(a.shape if a.shape == b.shape else np.broadcast_shapes(a.shape, b.shape))
+    out = empty(a.shape if a.shape == b.shape else np.broadcast_shapes(a.shape, b.shape))
     _native.binary(_native.Binary[op], a, b, out, _narrowing(read), _narrowing(write))
     return out
 
 
 def reduce(op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    out = _empty((x.shape[0], x.shape[2]))
+    out = empty((x.shape[0], x.shape[2]))
     x = np.ascontiguousarray(x)
     _native.reduce(_native.Reduction[op], x, out, _narrowing(read), _narrowing(write))
     return out
 
 
 def softmax(x: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    out = _empty(x.shape)
+    out = empty(x.shape)
     _native.softmax(np.ascontiguousarray(x), out, _narrowing(read), _narrowing(write))
     return out
 
@@ -175,20 +173,20 @@ def integer_dot(a: Array, b: Array) -> NDArray[np.int64]:
 
 
 def mac(a: Floats, b: Floats, c: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    out = _empty(a.shape)
+    out = empty(a.shape)
     _native.multiply_add(np.ascontiguousarray(a), b, c, out, _narrowing(read), _narrowing(write))
     return out
 
 
 @cache
 def _table(function: TableFunction, instruction_set: str) -> Floats:
-    table = _empty((1 << 16,))
+    table = empty((1 << 16,))
     _native.tabulate(_native.TableFunction[function], coefficients(function), table)
     return table
 
 
 def table_function(function: TableFunction, x: Floats) -> Floats:
-    out = _empty(x.shape)
+    out = empty(x.shape)
     _native.look_up(_table(function, _native.instruction_set()), np.ascontiguousarray(x), out)
     return out
 
@@ -197,13 +195,13 @@ def nnpi_layer_norm(
     x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Narrowing
 ) -> tuple[Floats, Floats, Floats]:
     gamma, beta = (round(part, half) for part in affine) if affine else (None, None)
-    results = _empty(x.shape), _empty(x.shape[:1]), _empty(x.shape[:1])
+    results = empty(x.shape), empty(x.shape[:1]), empty(x.shape[:1])
     _native.nnpi_layer_norm(np.ascontiguousarray(x), gamma, beta, *results, epsilon, half.overflow)
     return results
 
 
 def pool_rows(bags: Bags, pooling: Pooling, read: Narrowing, flush_subnormals: bool) -> Floats:
-    out = _empty((len(bags.offsets) - 1, bags.columns))
+    out = empty((len(bags.offsets) - 1, bags.columns))
     _native.pool_rows(
         np.ascontiguousarray(bags.table).view(np.uint8),
         bags.bits,

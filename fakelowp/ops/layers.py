@@ -15,7 +15,7 @@ from fakelowp.ops.machine import Machine
 
 
 @ieee_defaults
-def _run(
+def run_operator(
     name: str, profile: ProfileLike, backend: str, *inputs: Array | None, **attributes: Any
 ) -> Array:
     from fakelowp.ops.catalog import call  # Registering every operator would slow the import.
@@ -32,7 +32,7 @@ def _unary(name: str, doc: str) -> Any:
     def function(
         x: ArrayLike, *, profile: ProfileLike = DEFAULT_PROFILE, backend: str = "native"
     ) -> ArrayLike:
-        return like(_run(name, profile, backend, *_floats(x=x)), x)
+        return like(run_operator(name, profile, backend, *_floats(x=x)), x)
 
     function.__name__ = function.__qualname__ = name.lower()
     function.__doc__ = doc
@@ -47,7 +47,7 @@ def _binary(name: str, doc: str) -> Any:
         profile: ProfileLike = DEFAULT_PROFILE,
         backend: str = "native",
     ) -> ArrayLike:
-        return like(_run(name, profile, backend, *_floats(a=a, b=b)), a, b)
+        return like(run_operator(name, profile, backend, *_floats(a=a, b=b)), a, b)
 
     function.__name__ = function.__qualname__ = name.lower()
     function.__doc__ = doc
@@ -72,13 +72,13 @@ def logit(
     backend: str = "native",
 ) -> ArrayLike:
     """log(p / (1 - p)), with p limited to [eps, 1 - eps]."""
-    return like(_run("Logit", profile, backend, *_floats(x=x), eps=eps), x)
+    return like(run_operator("Logit", profile, backend, *_floats(x=x), eps=eps), x)
 
 
 def softmax(
     x: ArrayLike, axis: int = -1, *, profile: ProfileLike = DEFAULT_PROFILE, backend: str = "native"
 ) -> ArrayLike:
-    return like(_run("Softmax", profile, backend, *_floats(x=x), axis=axis), x)
+    return like(run_operator("Softmax", profile, backend, *_floats(x=x), axis=axis), x)
 
 
 def linear(
@@ -91,7 +91,7 @@ def linear(
 ) -> ArrayLike:
     """x @ weight.T + bias, with `weight` shaped [outputs, inputs]."""
     return like(
-        _run("Gemm", profile, backend, *_floats(x=x, weight=weight, bias=bias), transB=1), x
+        run_operator("Gemm", profile, backend, *_floats(x=x, weight=weight, bias=bias), transB=1), x
     )
 
 
@@ -111,7 +111,9 @@ def layer_norm(
         beta = np.zeros_like(gamma)
     if beta is not None and gamma is None:
         gamma = np.ones_like(beta)
-    return like(_run("LayerNorm", profile, backend, values, gamma, beta, axis=axis, epsilon=eps), x)
+    return like(
+        run_operator("LayerNorm", profile, backend, values, gamma, beta, axis=axis, epsilon=eps), x
+    )
 
 
 def batch_norm(
@@ -127,7 +129,7 @@ def batch_norm(
 ) -> ArrayLike:
     """Inference, with channels on axis 1."""
     inputs = _floats(x=x, weight=weight, bias=bias, mean=mean, variance=variance)
-    return like(_run("BatchNormalization", profile, backend, *inputs, epsilon=eps), x)
+    return like(run_operator("BatchNormalization", profile, backend, *inputs, epsilon=eps), x)
 
 
 @ieee_defaults
@@ -159,7 +161,9 @@ def embedding_bag(
     width = 0 if bits is None else _checked_bits(bits)
     if arithmetic:
         return like(embedding.pool(on, *inputs, width, mode, arithmetic), table)
-    return like(_run("EmbeddingBag", profile, backend, *inputs, bits=width, mode=mode), table)
+    return like(
+        run_operator("EmbeddingBag", profile, backend, *inputs, bits=width, mode=mode), table
+    )
 
 
 def _checked_bits(bits: int) -> int:
@@ -193,7 +197,9 @@ def quantize(
 ) -> ArrayLike:
     """To uint8 codes."""
     return like(
-        _run("Int8Quantize", profile, backend, *_floats(x=x), *_scale_and_zero(scale, zero_point)),
+        run_operator(
+            "Int8Quantize", profile, backend, *_floats(x=x), *_scale_and_zero(scale, zero_point)
+        ),
         x,
     )
 
@@ -207,7 +213,7 @@ def dequantize(
     backend: str = "native",
 ) -> ArrayLike:
     inputs = to_numpy(codes, "codes"), *_scale_and_zero(scale, zero_point)
-    return like(_run("DequantizeLinear", profile, backend, *inputs), codes)
+    return like(run_operator("DequantizeLinear", profile, backend, *inputs), codes)
 
 
 def quantized_linear(
@@ -227,4 +233,4 @@ def quantized_linear(
         *(to_numpy(weight[0], "weight"), *_scale_and_zero(*weight[1:])),
         *(to_numpy(bias, "bias"), *_scale_and_zero(scale, zero_point)),
     )
-    return like(_run("Int8Gemm", profile, backend, *inputs), x[0])
+    return like(run_operator("Int8Gemm", profile, backend, *inputs), x[0])

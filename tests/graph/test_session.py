@@ -35,7 +35,7 @@ def test_constants_are_folded_and_packed_once(monkeypatch):
 
 def test_buffers_are_freed_after_their_last_use():
     chain = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(50))
-    session, x = fl.Session(parse(f"(float[n] v0) => (v50) {{ {chain} }}")), normal(1 << 18)
+    session, x = fl.Session(parse(f"(float[n] v0) => (v50) {{ {chain} }}")), normal(300_007)
     tracemalloc.start()
     session.run(None, {"v0": x})
     peak = tracemalloc.get_traced_memory()[1]

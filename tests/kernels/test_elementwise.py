@@ -116,3 +116,19 @@ def test_native_softmax_matches_reference(shape, rng, isa):
         for to in NARROWINGS:
             x = sample(rng, kind, shape, to.format)
             assert_same_bits(native.softmax(x, to, to), reference.softmax(x, to, to))
+
+
+@pytest.mark.parametrize("to", NARROWINGS[1:3])
+def test_large_arrays_take_a_table_with_the_same_bits(to, rng, isa):
+    x = values(rng, 20_000, FP16)
+    assert_same_bits(native.unary("log", x, to, to), reference.unary("log", x, to, to))
+
+
+def test_memory_is_reused_only_when_no_view_is_left():
+    first = native.unary("neg", np.ones(20_000, np.float32), FLOAT32, FLOAT32)
+    address, view = first.ctypes.data, first[5:]
+    del first
+    second = native.unary("abs", np.ones(20_000, np.float32), FLOAT32, FLOAT32)
+    assert (view == -1).all()
+    del view
+    assert native.unary("neg", second, FLOAT32, FLOAT32).ctypes.data == address

@@ -57,7 +57,6 @@ def node_tests():
             value.type.tensor_type.elem_type in PLAIN_TYPES
             for value in (*case.model.graph.input, *case.model.graph.output)
         )
-        and "training" not in case.name
     ]
 
 
@@ -78,7 +77,7 @@ def test_onnx_node_tests():
                     )
         except (AssertionError, ValueError, TypeError) as error:
             failures[case.name] = str(error)[:300]
-    assert len(node_tests()) > 500
+    assert len(node_tests()) >= 1129
     assert {name: why for name, why in failures.items() if not KNOWN_MISSES.search(name)} == {}
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.testing.cases import movement, pointwise, products, quantized  # noqa: F401  (fill RECIPES)
+from fakelowp.testing.cases import movement, pointwise, products, quantized, structured  # noqa: F401  (fill RECIPES)
 from fakelowp.testing.cases.case import Case
 from fakelowp.testing.cases.dice import RECIPES, Dice
 from fakelowp.testing.samples import KINDS, Kind

@@ -1,0 +1,22 @@
+"""PyTorch: a torch.compile backend, conversion to ONNX, and a device."""
+
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        'fakelowp.torch needs PyTorch: pip install ".[torch]" in a clone, or pip install torch'
+    ) from error
+
+from fakelowp.torch.compiler import CompiledGraph, compiled_graphs
+from fakelowp.torch.device import enable_device, host_operators
+from fakelowp.torch.export import to_onnx
+from fakelowp.torch.functions import resample
+
+__all__ = [
+    "CompiledGraph",
+    "compiled_graphs",
+    "enable_device",
+    "host_operators",
+    "resample",
+    "to_onnx",
+]

@@ -1,0 +1,251 @@
+"""Element-wise operators and reductions."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from fakelowp.arithmetic.formats import is_float
+from fakelowp.graph.builders import Symbol, Value
+from fakelowp.torch.aten.table import Call, ints, lowering
+from fakelowp.torch.tensors import numpy_dtype
+
+# Their operands are converted to the result's dtype.
+_SAME_MEANING = {
+    "abs": "Abs", "cos": "Cos", "erf": "Erf", "exp": "Exp", "hardswish": "HardSwish", "log": "Log",
+    "logical_and": "And", "logical_not": "Not", "logical_or": "Or", "logical_xor": "Xor",
+    "maximum max.other": "Max", "minimum min.other": "Min", "neg": "Neg", "pow": "Pow",
+    "reciprocal": "Reciprocal", "relu": "Relu", "sigmoid": "Sigmoid", "sign": "Sign",
+    "silu": "Swish", "sin": "Sin", "sqrt": "Sqrt", "tanh": "Tanh",
+}  # fmt: skip
+_WHOLE = {"ceil": "Ceil", "floor": "Floor", "round.default": "Round"}
+_COMPARISONS = {
+    "eq": "Equal",
+    "ge": "GreaterOrEqual",
+    "gt": "Greater",
+    "le": "LessOrEqual",
+    "lt": "Less",
+}
+_BITWISE = {"bitwise_and": "And", "bitwise_not": "Not", "bitwise_or": "Or", "bitwise_xor": "Xor"}
+
+
+def _same_meaning(op_type: str, c: Call, *inputs: Any) -> Value:
+    return c.op(op_type, *map(c.cast, inputs))
+
+
+def _whole(op_type: str, c: Call, x: Value) -> Value:
+    return c.op(op_type, x) if is_float(x.dtype) else x
+
+
+def _bitwise(op_type: str, c: Call, *inputs: Any) -> Value:
+    if c.result.dtype != bool:
+        raise NotImplementedError("only booleans are covered")
+    return _same_meaning(op_type, c, *inputs)
+
+
+def _comparison(op_type: str, c: Call, a: Value, b: Any) -> Value:
+    stand_ins = [
+        torch.empty([1] * min(x.ndim, 1), dtype=getattr(torch, x.dtype.name), device="meta")
+        if isinstance(x, Symbol | np.ndarray)
+        else x
+        for x in (a, b)
+    ]
+    dtype = numpy_dtype(torch.result_type(*stand_ins))
+    dtype = dtype if is_float(dtype) else np.dtype(np.int64)
+    return c.op(op_type, c.cast(a, dtype), c.cast(b, dtype))
+
+
+for _table, _function in (
+    (_SAME_MEANING, _same_meaning),
+    (_WHOLE, _whole),
+    (_COMPARISONS, _comparison),
+    (_BITWISE, _bitwise),
+):
+    for _names, _op_type in _table.items():
+        lowering(_names)(partial(_function, _op_type))
+
+
+@lowering("ne")
+def not_equal(c: Call, a: Value, b: Any) -> Value:
+    return c.op("Not", _comparison("Equal", c, a, b))
+
+
+@lowering("isnan isinf")
+def classify(c: Call, x: Value) -> Value:
+    op_type = "IsNaN" if "nan" in c.target.__name__ else "IsInf"
+    return c.op(op_type, x) if is_float(x.dtype) else np.zeros(x.shape, bool)
+
+
+@lowering("mul")
+def multiply(c: Call, a: Value, b: Any) -> Value:
+    return _same_meaning("And" if c.result.dtype == bool else "Mul", c, a, b)
+
+
+@lowering("add sub")
+def add(c: Call, a: Value, b: Any, alpha: float = 1) -> Value:
+    op_type = (
+        "Sub" if c.target.__name__.startswith("sub") else "Or" if c.result.dtype == bool else "Add"
+    )
+    return _same_meaning(op_type, c, a, b if alpha == 1 else multiply(c, b, alpha))
+
+
+@lowering("div")
+def divide(c: Call, a: Value, b: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor" and not is_float(c.result.dtype):
+        a = c.op("Sub", c.cast(a), remainder(c, a, b))
+    quotient = _same_meaning("Div", c, a, b)
+    if rounding_mode == "floor":
+        return _whole("Floor", c, quotient)
+    return truncate(c, quotient) if rounding_mode else quotient
+
+
+@lowering("floor_divide")
+def floor_divide(c: Call, a: Value, b: Any) -> Value:
+    return divide(c, a, b, "floor")
+
+
+@lowering("trunc")
+def truncate(c: Call, x: Value) -> Value:
+    if not is_float(x.dtype):
+        return x
+    return c.op("Where", c.op("Less", x, c.cast(0)), c.op("Ceil", x), c.op("Floor", x))
+
+
+@lowering("fmod")
+def fmod(c: Call, a: Value, b: Any) -> Value:
+    return c.op("Mod", c.cast(a), c.cast(b), fmod=1)
+
+
+@lowering("remainder")
+def remainder(c: Call, a: Value, b: Any) -> Value:
+    return c.op("Mod", c.cast(a), c.cast(b))
+
+
+@lowering("rsqrt")
+def inverse_root(c: Call, x: Value) -> Value:
+    return _same_meaning("Pow", c, x, -0.5)
+
+
+@lowering("gelu")
+def gelu(c: Call, x: Value, approximate: str = "none") -> Value:
+    return c.op("Gelu", x, approximate=approximate)
+
+
+@lowering("leaky_relu")
+def leaky_relu(c: Call, x: Value, negative_slope: float = 0.01) -> Value:
+    return c.op("LeakyRelu", x, alpha=float(negative_slope))
+
+
+@lowering("elu")
+def elu(c: Call, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    if input_scale != 1:
+        raise NotImplementedError("input_scale is not covered")
+    y = c.op("Elu", x, alpha=float(alpha))
+    return y if scale == 1 else multiply(c, y, scale)
+
+
+@lowering("softplus")
+def softplus(c: Call, x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    scaled = x if beta == 1 else multiply(c, x, beta)
+    y = c.op("Softplus", scaled)
+    return c.op(
+        "Where",
+        c.op("Greater", scaled, c.cast(threshold)),
+        x,
+        y if beta == 1 else divide(c, y, beta),
+    )
+
+
+@lowering("hardsigmoid")
+def hard_sigmoid(c: Call, x: Value) -> Value:
+    return c.op("HardSigmoid", x, alpha=1 / 6)
+
+
+@lowering("hardtanh")
+def hard_tanh(c: Call, x: Value, min_val: float = -1, max_val: float = 1) -> Value:
+    return _same_meaning("Clip", c, x, min_val, max_val)
+
+
+@lowering("clamp")
+def clamp(c: Call, x: Value, min: Any = None, max: Any = None) -> Value:
+    x = c.cast(x) if min is None else _same_meaning("Max", c, x, min)
+    return x if max is None else _same_meaning("Min", c, x, max)
+
+
+def _reduce(
+    op_type: str,
+    c: Call,
+    x: Value,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Value:
+    axes = ints([] if dim is None or not x.ndim else dim).ravel()
+    return c.op(op_type, c.cast(x), axes if axes.size else None, keepdims=int(keepdim))
+
+
+for _names, _op_type in {
+    "sum": "ReduceSum",
+    "mean": "ReduceMean",
+    "prod": "ReduceProd",
+    "amax max.default any": "ReduceMax",
+    "amin min.default all": "ReduceMin",
+}.items():
+    lowering(_names)(partial(_reduce, _op_type))
+
+
+@lowering("linalg_vector_norm")
+def norm(
+    c: Call, x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    if ord not in (1, 2, math.inf):
+        raise NotImplementedError("only the norms 1, 2 and inf are covered")
+    if ord == 2:
+        return _reduce("ReduceL2", c, x, dim, keepdim)
+    return _reduce("ReduceSum" if ord == 1 else "ReduceMax", c, c.op("Abs", x), dim, keepdim)
+
+
+@lowering("argmax argmin")
+def position_of_extreme(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is None or not x.ndim:
+        x, dim = c.reshape(x, [math.prod(x.shape)]), 0
+    return c.reshape(c.op("ArgMax" if "max" in c.target.__name__ else "ArgMin", x, axis=dim))
+
+
+@lowering("max.dim min.dim")
+def extreme(c: Call, x: Value, dim: int, keepdim: bool = False) -> Value:
+    value = _reduce("ReduceMax" if "max" in c.target.__name__ else "ReduceMin", c, x, dim, keepdim)
+    return value, position_of_extreme(
+        c, c.cast(x, np.dtype(np.uint8)) if x.dtype == bool else x, dim
+    )
+
+
+@lowering("topk")
+def top_k(
+    c: Call, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Value:
+    return map(
+        c.reshape,
+        c.op(
+            "TopK",
+            c.reshape(x, x.shape or [1]),
+            ints([k]),
+            axis=dim,
+            largest=int(largest),
+            outputs=2,
+        ),
+    )
+
+
+@lowering("cumsum")
+def cumulative_sum(c: Call, x: Value, dim: int, dtype: Any = None) -> Value:
+    return c.op("CumSum", c.cast(x), ints(dim)) if x.ndim else c.cast(x)
+
+
+@lowering("_softmax _log_softmax")
+def softmax(c: Call, x: Value, dim: int, half_to_float: bool) -> Value:
+    op_type = "LogSoftmax" if "log" in c.target.__name__ else "Softmax"
+    return c.reshape(c.op(op_type, c.reshape(c.cast(x), x.shape or [1]), axis=dim))

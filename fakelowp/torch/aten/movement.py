@@ -1,0 +1,214 @@
+"""Operators that make, move or select data."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fakelowp.graph.builders import Symbol, Value
+from fakelowp.ops.arrays import to_numpy
+from fakelowp.torch.aten.table import Call, ints, lowering
+
+_INT64 = np.dtype(np.int64)
+
+
+@lowering("alias clone detach lift_fresh_copy", moves=True)
+def identity(c: Call, x: Value, **layout: Any) -> Value:
+    return x
+
+
+@lowering("_to_copy")
+def convert(c: Call, x: Value, **options: Any) -> Value:
+    return c.cast(x)
+
+
+@lowering("copy", moves=True)
+def copy(c: Call, x: Value, source: Value, non_blocking: bool = False) -> Value:
+    return c.expand(c.cast(source))
+
+
+@lowering("arange linspace eye", moves=True)
+def pattern(c: Call, *args: Any, **options: Any) -> Value:
+    if any(isinstance(argument, Symbol | np.ndarray) for argument in args):
+        raise NotImplementedError("tensor arguments are not covered")
+    return to_numpy(c.target(*args, **options | {"device": "cpu"}), "the result")
+
+
+@lowering("empty empty_permuted empty_strided new_empty_strided", moves=True)
+def empty(c: Call, *args: Any, **options: Any) -> Value:
+    return c.expand(c.cast(0))
+
+
+@lowering("full full_like fill scalar_tensor", moves=True)
+def full(c: Call, *args: Any, **options: Any) -> Value:
+    return c.expand(c.cast(args[-1]))
+
+
+@lowering("view.default _unsafe_view _reshape_alias squeeze unsqueeze", moves=True)
+def reshape(c: Call, x: Value, *args: Any) -> Value:
+    return c.reshape(x)
+
+
+@lowering("expand", moves=True)
+def expand(c: Call, x: Value, size: Sequence[int], implicit: bool = False) -> Value:
+    return c.expand(x)
+
+
+@lowering("permute", moves=True)
+def permute(c: Call, x: Value, dims: Sequence[int]) -> Value:
+    return c.permute(x, dims)
+
+
+@lowering("slice.Tensor", moves=True)
+def take_slice(
+    c: Call, x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Value:
+    if x.shape == c.result.shape:
+        return x
+    start, end, _ = slice(start, end).indices(x.shape[dim])
+    return c.op("Slice", x, *(ints([n]) for n in (start, max(start, end), dim, step)))
+
+
+@lowering("select.int", moves=True)
+def select(c: Call, x: Value, dim: int, index: int) -> Value:
+    return c.op("Gather", x, ints(index), axis=dim)
+
+
+@lowering("split_with_sizes", moves=True)
+def split(c: Call, x: Value, sizes: Sequence[int], dim: int = 0) -> Value:
+    return c.op("Split", x, ints(sizes), axis=dim, outputs=len(sizes)) if sizes[1:] else [x]
+
+
+@lowering("cat", moves=True)
+def concatenate(c: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+    # PyTorch skips an empty vector, whatever the others' rank.
+    return c.op("Concat", *(c.cast(x) for x in parts if x.ndim == len(c.result.shape)), axis=dim)
+
+
+@lowering("constant_pad_nd", moves=True)
+def pad(c: Call, x: Value, widths: Sequence[int], value: float = 0) -> Value:
+    pairs = ints([*widths, *[0] * (2 * x.ndim - len(widths))]).reshape(-1, 2)
+    return c.op("Pad", x, pairs[::-1].T.flatten(), c.cast(value))
+
+
+@lowering(
+    "as_strided as_strided_scatter diagonal diagonal_scatter flip repeat select_scatter"
+    " slice_scatter unfold reflection_pad1d"
+    " reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
+    moves=True,
+)
+def rearrange(c: Call, *args: Any, **kwargs: Any) -> Value:
+    """Any fixed rearrangement: PyTorch shows where each element goes, and a Gather follows."""
+    flat: list[Value] = []
+
+    def numbered(x: Any) -> Any:
+        if not isinstance(x, Symbol | np.ndarray):
+            return x
+        first, size = sum(part.shape[0] for part in flat), math.prod(x.shape)  # type: ignore[arg-type]
+        flat.append(c.reshape(c.cast(x), [size]))
+        return torch.arange(first, first + size, dtype=torch.float64, device="cpu").view(x.shape)  # type: ignore[arg-type]
+
+    try:
+        sources = ints(c.target(*map(numbered, args), **kwargs).numpy())
+    except RuntimeError as error:
+        raise NotImplementedError("it reaches outside its input") from error
+    return c.op("Gather", c.op("Concat", *flat, axis=0) if flat[1:] else flat[0], sources)
+
+
+@lowering("where.self", moves=True)
+def where(c: Call, condition: Value, a: Value, b: Value) -> Value:
+    return c.op("Where", condition, c.cast(a), c.cast(b))
+
+
+@lowering("embedding", moves=True)
+def embedding(c: Call, table: Value, indices: Value, *for_the_gradient: Any) -> Value:
+    return c.op("Gather", table, indices)
+
+
+def _vector(c: Call, x: Value) -> Value:
+    """PyTorch lets a scalar stand for a vector of one element here."""
+    return c.reshape(x, x.shape or [1])
+
+
+@lowering("index_select", moves=True)
+def index_select(c: Call, x: Value, dim: int, index: Value) -> Value:
+    return c.reshape(c.op("Gather", _vector(c, x), _vector(c, index), axis=dim))
+
+
+@lowering("gather", moves=True)
+def gather(c: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    if 0 in index.shape:
+        return empty(c)
+    return c.reshape(c.op("GatherElements", _vector(c, x), _vector(c, index), axis=dim))
+
+
+def _scatter(c: Call, x: Value, dim: int, index: Value, source: Any, reduction: str) -> Value:
+    if 0 in index.shape:
+        return x
+    index, source = _vector(c, index), c.cast(source)
+    if source.ndim and source.shape != index.shape:
+        source = c.op("Slice", source, ints([0] * index.ndim), ints(index.shape))
+    return c.reshape(
+        c.op(
+            "ScatterElements",
+            _vector(c, x),
+            index,
+            c.expand(source, index.shape),
+            axis=dim,
+            reduction=reduction,
+        )
+    )
+
+
+@lowering("scatter.src scatter.value")
+def scatter(c: Call, x: Value, dim: int, index: Value, source: Any) -> Value:
+    return _scatter(c, x, dim, index, source, "none")
+
+
+@lowering("scatter_add")
+def scatter_add(c: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _scatter(c, x, dim, index, source, "add")
+
+
+def _advanced(c: Call, x: Value, indices: Sequence[Value]) -> tuple[list[int], Value, list[int]]:
+    """The order that puts the indexed axes first; the indices, stacked on a last axis; and the
+    order from the axes of that selection to PyTorch's."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    if any(indices[axis].dtype.kind != "i" for axis in axes):
+        raise NotImplementedError("the shape of a masked selection depends on data")
+    shape = np.broadcast_shapes(*(indices[axis].shape for axis in axes))
+    columns = [
+        c.expand(c.reshape(c.cast(indices[a], _INT64), [*indices[a].shape, 1]), [*shape, 1])
+        for a in axes
+    ]
+    rest = [axis for axis in range(x.ndim) if axis not in axes]
+    before = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    order = list(range(len(shape), len(shape) + len(rest)))
+    order[before:before] = range(len(shape))
+    return [*axes, *rest], c.op("Concat", *columns, axis=-1), order
+
+
+@lowering("index.Tensor _unsafe_index", moves=True)
+def index(c: Call, x: Value, indices: Sequence[Value]) -> Value:
+    front, stacked, order = _advanced(c, x, indices)
+    return c.permute(c.op("GatherND", c.permute(x, front), stacked), order)
+
+
+@lowering("index_put _unsafe_index_put")
+def index_put(
+    c: Call, x: Value, indices: Sequence[Value], values: Value, accumulate: bool = False
+) -> Value:
+    mask = indices[0]
+    if len(indices) == 1 and mask.dtype == bool and not values.ndim and not accumulate:
+        return where(c, c.reshape(mask, [*mask.shape, *[1] * (x.ndim - mask.ndim)]), values, x)
+    front, stacked, order = _advanced(c, x, indices)
+    x = c.permute(x, front)
+    shape = *stacked.shape[:-1], *x.shape[stacked.shape[-1] :]
+    values = c.reshape(c.cast(values), values.shape[max(values.ndim - len(shape), 0) :])
+    updates = c.permute(
+        c.expand(values, [shape[axis] for axis in order]), np.argsort(order).tolist()
+    )
+    y = c.op("ScatterND", x, stacked, updates, reduction="add" if accumulate else "none")
+    return c.permute(y, np.argsort(front).tolist())

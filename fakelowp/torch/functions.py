@@ -1,0 +1,25 @@
+"""Operators that PyTorch lacks."""
+
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
+from fakelowp.ops.arrays import ArrayLike, like, to_floats
+from fakelowp.ops.layers import run_operator
+
+
+def resample(
+    data: ArrayLike,
+    warp: ArrayLike,
+    *,
+    profile: ProfileLike = DEFAULT_PROFILE,
+    backend: str = "native",
+) -> ArrayLike:
+    """Samples `data` [N, H, W, C] bilinearly at the pixel coordinates (x, y) in `warp` [N, ..., 2].
+
+    Outside the image lie zeros. The coordinates are not rounded, and there is no gradient.
+    """
+    return like(
+        run_operator(
+            "Resample", profile, backend, to_floats(data, "data"), to_floats(warp, "warp")
+        ),
+        data,
+        warp,
+    )

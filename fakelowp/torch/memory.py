@@ -1,0 +1,70 @@
+"""Device tensors are views of host memory. These functions cross over without copying."""
+
+from typing import Any
+
+import torch
+
+from fakelowp.torch import _private
+
+DEVICE = "fakelowp"
+_SET = torch.ops.aten.set_.source_Storage_storage_offset
+
+
+def on_device(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and x.device.type == DEVICE
+
+
+def host_storage(storage: Any) -> Any:
+    if not storage.nbytes():  # A fresh one, which an `out=` argument may have to grow.
+        return torch.empty(0, device="cpu").untyped_storage()
+    if hasattr(storage, "host"):
+        return storage.host
+    # PyTorch has made this one around a pointer of ours, as it does when unpickling.
+    return _private.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+
+
+def device_storage(host: Any) -> Any:
+    storage = _private.storage_at(host.data_ptr(), torch.device(DEVICE, 0), host.nbytes())
+    storage.host = host  # PyTorch keeps this Python object for as long as the storage lives.
+    return storage
+
+
+def attach(tensor: torch.Tensor, host: torch.Tensor, storage: Any = None) -> torch.Tensor:
+    """Makes the device tensor a view like `host`."""
+    storage = device_storage(host.untyped_storage()) if storage is None else storage
+    _private.redispatch(
+        _SET, "CPU", tensor, storage, host.storage_offset(), host.shape, host.stride()
+    )
+    return tensor
+
+
+def as_host(x: torch.Tensor) -> torch.Tensor:
+    if x.is_sparse:
+        parts = as_host(_private.sparse_indices(x)), as_host(_private.sparse_values(x))
+        return torch.sparse_coo_tensor(
+            *parts, x.shape, is_coalesced=x.is_coalesced(), check_invariants=False
+        )
+    host = torch.empty(0, dtype=x.dtype, device="cpu").set_(
+        host_storage(x.untyped_storage()), x.storage_offset(), x.shape, x.stride()
+    )
+    _private.copy_view_flags(x, host)
+    return host
+
+
+def as_device(host: torch.Tensor, storage: Any = None) -> torch.Tensor:
+    if host.is_sparse:
+        parts = as_device(_private.sparse_indices(host)), as_device(_private.sparse_values(host))
+        return torch.sparse_coo_tensor(
+            *parts, host.shape, is_coalesced=host.is_coalesced(), check_invariants=False
+        )
+    tensor = attach(_private.empty_device_tensor(host.dtype), host, storage)
+    _private.copy_view_flags(host, tensor)
+    return tensor
+
+
+def moved(x: torch.Tensor, device: str | torch.device) -> torch.Tensor:
+    """Keeps the strides, and shares the memory where one side is the fakelowp device."""
+    wanted = torch.device(device).type
+    if {x.device.type, wanted} == {DEVICE, "cpu"}:
+        return as_host(x) if wanted == "cpu" else as_device(x)
+    return x.to(device)

@@ -1,0 +1,130 @@
+"""Run by test_device.py in a process of their own, since a device cannot be unregistered."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import fakelowp as fl
+from fakelowp.testing import assert_same_bits
+from fakelowp.torch import enable_device, host_operators
+from fakelowp.torch.testing import assert_relatively_close, random_pair
+
+from support.pytorch import FORWARD_ONLY, PROGRAMS, compiled
+
+
+@pytest.fixture(autouse=True)
+def _device():
+    enable_device("fp32", strict=True)
+
+
+@pytest.mark.parametrize("name", PROGRAMS | FORWARD_ONLY)
+def test_programs_match_the_cpu(name):
+    cpu, device = random_pair(torch.float32, (2, 4, 6, 6), -2, 2, requires_grad=name in PROGRAMS)
+    actual, expected = map((PROGRAMS | FORWARD_ONLY)[name], (device, cpu))
+    assert actual.device.type == "fakelowp"
+    assert_relatively_close(actual, expected, 1e-5)
+    if cpu.requires_grad:
+        for y in actual, expected:
+            (y * y).sum().backward()
+        assert_relatively_close(device.grad, cpu.grad, 1e-4)
+
+
+def test_arithmetic_is_the_profiles_and_moving_never_rounds():
+    enable_device("h100-bf16")
+    cpu, x = random_pair(torch.float32, (9, 40))
+    assert_same_bits(x.t().contiguous().cpu(), cpu.t())
+    assert_same_bits((x @ x.T).cpu(), fl.matmul(cpu, cpu.T, profile="h100-bf16"))
+    doubled, out = fl.ops.add(cpu, cpu, profile="h100-bf16"), torch.empty(0, device="fakelowp")
+    assert_same_bits(torch.add(x, x, out=out).cpu(), doubled)
+    assert_same_bits(compiled(lambda x: x + x, "h100-bf16")(x).cpu(), doubled)
+    x[1].add_(x[1])
+    assert_same_bits(x[:2].cpu(), torch.stack([cpu[0], doubled[1]]))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
+def test_a_small_mlp_trains(optimizer):
+    enable_device("bf16-acc32", strict=True)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1)).to(
+        "fakelowp"
+    )
+    x, steps, losses = (
+        torch.randn(32, 4, device="fakelowp"),
+        optimizer(model.parameters(), 0.05),
+        [],
+    )
+    for _ in range(60):
+        steps.zero_grad()
+        (loss := torch.nn.functional.mse_loss(model(x), x.sum(1, keepdim=True))).backward()
+        steps.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 20
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dim", "index"),
+    [
+        ((3, 4), -1, [[3, 0, 3], [1, 1, 2]]),
+        ((3, 4), 0, [[2, 0]]),
+        ((), 0, [0, 0]),
+        ((5,), 0, 3),
+        ((), 0, 0),
+        ((3, 4), 1, [[], [], []]),
+    ],
+)
+def test_gather(shape, dim, index, sparse):
+    (cpu, device), index = (
+        random_pair(torch.float32, shape, requires_grad=True),
+        torch.tensor(index).long(),
+    )
+    enable_device("fp16-acc32")
+    actual, expected = (
+        torch.gather(x, dim, index.to(x.device), sparse_grad=sparse) for x in (device, cpu)
+    )
+    assert_same_bits(actual.cpu(), expected)
+    enable_device("fp32")
+    for y in actual, expected:
+        y.backward(y.detach())
+    assert device.grad.is_sparse == sparse
+    assert not sparse or device.grad._nnz() == cpu.grad._nnz()
+    assert_relatively_close(device.grad, cpu.grad, 1e-6)
+
+
+def through_torch_save(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_torch_save]
+)
+def test_copies(duplicate):
+    layer = torch.nn.Linear(3, 2).to("fakelowp")
+    twin, weight = duplicate(layer), layer.weight.detach().cpu()
+    layer.weight.data.zero_()
+    assert twin.weight.device.type == "fakelowp"
+    assert_same_bits(twin.weight.cpu(), weight)
+
+
+def test_what_is_not_emulated_is_listed_or_refused():
+    x = torch.full((1,), 3.0, device="fakelowp")
+    with pytest.raises(NotImplementedError, match=r"strict=True.*lgamma"):
+        x.lgamma()
+    enable_device()
+    with pytest.warns(fl.HostFallbackWarning, match="lgamma"):
+        assert x.lgamma().item() == torch.tensor(3.0).lgamma()
+    assert list(host_operators().values()) == [1]
+
+
+def test_errors_are_exceptions_not_crashes():
+    x = torch.ones(2, device="fakelowp", requires_grad=True)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        x.gather(0, torch.tensor([5], device="fakelowp"))
+    x.register_hook(lambda grad: 1 / 0)
+    with pytest.raises((ZeroDivisionError, SystemError)):
+        x.sum().backward()
+    with pytest.raises(AssertionError):
+        assert_relatively_close(x, torch.full((2,), 1.01))

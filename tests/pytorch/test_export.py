@@ -1,0 +1,99 @@
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import fakelowp as fl
+from fakelowp.torch import to_onnx
+from fakelowp.torch.testing import assert_relatively_close
+
+from support.models import op_types
+from support.pytorch import FORWARD_ONLY, PROGRAMS
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+def run(model, *inputs):
+    session = fl.Session(model, profile="fp32", strict=True)
+    return torch.from_numpy(
+        session.run(None, dict(zip(session.input_names, inputs, strict=True)))[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["norms", "attention", "views", "interpolation", "warp", "antialias"]
+)
+def test_programs(name):
+    program, x = (PROGRAMS | FORWARD_ONLY)[name], torch.randn(2, 4, 6, 6)
+    onnx.checker.check_model(model := to_onnx(program, x), full_check=True)
+    assert_relatively_close(run(model, 2 * x), program(2 * x), 1e-5)
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.BatchNorm2d(3))
+        self.head = torch.nn.Linear(3, 3)
+
+    def forward(self, image):
+        pending = torch.jit.fork(self.features, image)
+        image.cos()
+        y = torch.jit.wait(pending).view(image.shape[0], -1, 3)
+        for _ in range(2):
+            y = self.head(y)
+        y[:, 1].add_(torch.ones(3).exp())
+        return y
+
+
+X = torch.linspace(-1, 1, 36).view(2, 2, 3, 3)
+FORMS = {
+    "module": lambda m: m,
+    "traced": lambda m: torch.jit.trace(m, X),
+    "scripted": torch.jit.script,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_graph_is_flat_and_keeps_names(form):
+    net = Net().eval()
+    model = to_onnx(FORMS[form](net), (X,))
+    assert {name for name in net.state_dict() if "num_batches" not in name} <= {
+        t.name for t in model.graph.initializer
+    }
+    assert [value.name for value in model.graph.input] == ["image"]
+    assert not {"Cos", "Exp", "Loop"} & set(op_types(model))
+    assert_relatively_close(run(model, -X), net(-X), 1e-5)
+
+
+def test_nodes_know_their_module():
+    (conv,) = (node for node in to_onnx(Net().eval(), X).graph.node if node.op_type == "Conv")
+    assert ("fakelowp.module", "features.0") in [
+        (entry.key, entry.value) for entry in conv.metadata_props
+    ]
+
+
+class Branching(torch.nn.Module):
+    def forward(self, x):
+        return x * 2 if bool(x.sum() > 0) else x - 1
+
+
+def test_a_branch_on_data_is_not_frozen():
+    with pytest.warns(fl.HostFallbackWarning):
+        session = fl.Session(to_onnx(torch.jit.script(Branching()), torch.ones(1)))
+    assert [session.run(None, {"x": np.float32([x])})[0] for x in (3, -3)] == [6, -4]
+
+
+def test_files_on_the_command_line(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = Net().eval()
+    torch.jit.script(net).save("net.pt")
+    torch.export.save(torch.export.export(net, (X,)), "net.pt2")
+    torch.save(net.state_dict(), "weights.pt")
+    np.savez("in.npz", image=X.numpy())
+    for name in "net.pt", "net.pt2":
+        assert cli("run", name, "--inputs", "in.npz", "--profile", "fp32", "-o", "out.npz")[0] == 0
+        assert_relatively_close(torch.from_numpy(np.load("out.npz")["output"]), net(X), 1e-5)
+    assert cli("verify", "net.pt2")[0] == 0
+    for name, message in ("net.pt", "needs example inputs"), ("weights.pt", "holds no program"):
+        status, _, errors = cli("run", name)
+        assert (status, message in errors) == (2, True)

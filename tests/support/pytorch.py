@@ -1,0 +1,81 @@
+"""PyTorch programs that every route must run, and short ways to run them."""
+
+import torch
+import torch.nn.functional as F
+
+from fakelowp.torch import compiled_graphs
+
+from support.models import op_types
+
+
+def compiled(function, profile="fp32", dynamic=None, **options):
+    options = {"profile": profile, "strict": True} | options
+    return torch.compile(
+        function, backend="fakelowp", fullgraph=True, dynamic=dynamic, options=options
+    )
+
+
+def assert_one_onnxifi():
+    (graph,) = compiled_graphs()
+    assert [op_types(model) for model in graph.models] == [["Onnxifi"]]
+
+
+def writes_through_views(x):
+    y = x.clone()
+    y[:, 0].mul_(2)
+    y.view(-1)[3:9] += 1
+    y[y > 1.5] = 0
+    return y
+
+
+def indexes(x):
+    i = (x[0, :3, 0, 0] > 0).long()
+    y = x[:, i][..., i].index_put((i,), x[0, 0, 0, :3], accumulate=True)
+    return y + x[i, :, i].sum() + x.index_select(2, i).gather(-1, i.expand(2, 1, 1, 3))[:1]
+
+
+# Each takes a [2, 4, 6, 6] tensor.
+PROGRAMS = {
+    "activations": lambda x: (
+        F.gelu(x) + F.silu(x) * F.softplus(x) - F.elu(x) + F.hardswish(x) + F.leaky_relu(x).tanh()
+    ),
+    "arithmetic": lambda x: (
+        torch.add(1 - x, x.abs().rsqrt(), alpha=3).clamp(-1, 4) ** 2 / (x.exp() + x % 0.7)
+    ),
+    "integers": lambda x: ((x * 9).long() // 2 % 3 + (x > 0)) * x + ((x < 1) & ~(x != 0.5)),
+    "reductions": lambda x: (
+        x.var(1) + x.amax((1,)) + x.norm(dim=1) + x.max(1)[0] + x.mean() + x.cumsum(1).sum(1)
+    ),
+    "softmax": lambda x: (
+        F.cross_entropy(x.flatten(1), x[:, 0, 0].argmax(1)) + x.softmax(1).topk(2, 1)[0]
+    ),
+    "shapes": lambda x: (
+        torch.cat([x.flip(1).tril()[:, 1::2], F.pad(x, (1, -1)), *x.split([1, 3], 1)], 1).mT
+    ),
+    "products": lambda x: (
+        F.linear(x @ x.mT, x[0, 0], x[0, 0, 0]) + torch.einsum("abij,abjk->abik", x, x)
+    ),
+    "convolution": lambda x: F.conv2d(x, x[:, :2, :3, :2], x[0, 0, 0, :2], 2, 1, groups=2),
+    "transposed": lambda x: F.conv_transpose2d(
+        x, x[0, :, None, :2, :3], stride=2, padding=1, output_padding=1
+    ),
+    "max-pool": lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+    "norms": lambda x: (
+        F.layer_norm(x, (6,), x[0, 0, 0]) * F.group_norm(x, 2)
+        + F.batch_norm(x, None, None, training=True) * x
+    ),
+    "attention": lambda x: F.scaled_dot_product_attention(
+        x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True
+    ),
+    "embedding": lambda x: F.embedding((x[0] > 0).long(), x[1, 0]),
+    "views": writes_through_views,
+    "indexing": indexes,
+}
+FORWARD_ONLY = {
+    "interpolation": lambda x: F.interpolate(x, (7, 9), mode="bilinear") + F.interpolate(x, (7, 9)),
+    "average-pool": lambda x: F.avg_pool2d(x, 3, 2, 1) + F.adaptive_avg_pool2d(x, 3),
+    "warp": lambda x: F.grid_sample(
+        x, F.affine_grid(x[:, 0, :2, :3], x.shape, False), "bicubic", "border", False
+    ),
+    "antialias": lambda x: F.interpolate(x, scale_factor=0.7, mode="bicubic", antialias=True),
+}
