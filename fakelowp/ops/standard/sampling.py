@@ -68,7 +68,7 @@ def _sample(on: Machine, image: Array, taps: Sequence[list[Tap]]) -> Array:
     pixels = np.concatenate(
         [on.rounded(image).reshape(count, channels), np.zeros((1, channels), np.float32)]
     )
-    batch = np.arange(len(image)).reshape(-1, *[1] * (taps[0][0].index.ndim - 1))
+    batch = np.arange(len(image)).reshape(-1, *[1] * (taps[0][0].pixel.ndim - 1))
 
     def corners() -> Iterator[tuple[Array, Array]]:
         for corner in itertools.product(*taps):
