@@ -12,6 +12,10 @@ from fakelowp.kernels import get_num_threads, set_num_threads
 from fakelowp.ops import matmul, mma, round
 
 if TYPE_CHECKING:
+    from fakelowp.debug.diffing import diff
+    from fakelowp.debug.explaining import explain
+    from fakelowp.debug.probing import probe
+    from fakelowp.debug.tuning import tune
     from fakelowp.graph.backends import Backend, get_backend
     from fakelowp.graph.offload import offload
     from fakelowp.graph.placement import HostFallbackWarning
@@ -34,6 +38,8 @@ __all__ = [
     "Session",
     "WidenedSum",
     "compare",
+    "diff",
+    "explain",
     "get_backend",
     "get_format",
     "get_num_threads",
@@ -42,8 +48,10 @@ __all__ = [
     "matrix_unit",
     "mma",
     "offload",
+    "probe",
     "round",
     "set_num_threads",
+    "tune",
     "verify",
 ]
 
@@ -53,6 +61,10 @@ _LAZY = {
     "HostFallbackWarning": "graph.placement",
     "Session": "graph.session",
     "compare": "testing.comparison",
+    "diff": "debug.diffing",
+    "explain": "debug.explaining",
+    "probe": "debug.probing",
+    "tune": "debug.tuning",
     "get_backend": "graph.backends",
     "offload": "graph.offload",
     "verify": "testing.verification",

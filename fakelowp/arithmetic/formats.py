@@ -139,6 +139,17 @@ def get_format(format: FormatLike) -> Format:
     return _BY_NAME[name]
 
 
+def check_format(record: object, field: str) -> None:
+    """Turns a record's field into a Format. It may be None if that is its default."""
+    value = getattr(record, field)
+    if value is None and getattr(type(record), field, ...) is None:
+        return
+    try:
+        settle(record, field, get_format(value))
+    except ValueError as error:
+        raise ValueError(f"{field}: {error}") from None
+
+
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype in DTYPE_FORMATS or dtype == np.float64
 

@@ -9,9 +9,8 @@ from fakelowp.arithmetic.fields import (
     check_choices,
     check_integer,
     check_type,
-    settle,
 )
-from fakelowp.arithmetic.formats import FP16, Format, Narrowing, get_format
+from fakelowp.arithmetic.formats import FP16, Format, Narrowing, check_format
 from fakelowp.arithmetic.units import Unit, check_unit, scale_of
 
 Bias = Literal["epilogue", "accumulator"]
@@ -48,7 +47,7 @@ class Profile:
     evidence: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        settle(self, "storage", get_format(self.storage))
+        check_format(self, "storage")
         check_type(self, str, "name", "evidence")
         check_type(self, bool, "saturate", "saturate_constants")
         check_choice(self, "operators", get_args(OperatorSet))

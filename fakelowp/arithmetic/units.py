@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias, get_args
 
 from fakelowp.arithmetic.fields import check_choice, check_integer, check_type, settle
-from fakelowp.arithmetic.formats import FP16, FP32, Format, get_format
+from fakelowp.arithmetic.formats import FP16, FP32, Format, check_format
 
 Scale = Literal["ue8m0", "ue4m3"]
 SCALE_MIN_EXPONENTS: dict[Scale, int] = {"ue8m0": -127, "ue4m3": -6}
@@ -32,10 +32,9 @@ class Chain:
     block = 1
 
     def __post_init__(self) -> None:
-        settle(self, "input", get_format(self.input))
-        settle(self, "accumulator", get_format(self.accumulator))
-        if self.product is not None:
-            settle(self, "product", get_format(self.product))
+        check_format(self, "input")
+        check_format(self, "accumulator")
+        check_format(self, "product")
         check_type(self, bool, "flush_products", "flush_sums")
         if self.flush_products and self.product is None:
             raise ValueError("flush_products needs a product format; give product=")
@@ -63,10 +62,10 @@ class BlockUnit:
     output: Format = FP32
 
     def __post_init__(self) -> None:
-        settle(self, "input", get_format(self.input))
-        other = get_format(self.input_b or self.input)
-        settle(self, "input_b", None if other == self.input else other)
-        settle(self, "output", get_format(self.output))
+        check_format(self, "input")
+        check_format(self, "input_b")
+        settle(self, "input_b", None if self.input_b == self.input else self.input_b)
+        check_format(self, "output")
         check_integer(self, "block", 1, LONGEST_BLOCK)
         if any(format.mantissa_bits > _WIDEST_MANTISSA for format in self.inputs):
             raise ValueError(

@@ -8,13 +8,17 @@ import typer
 
 from fakelowp import __version__
 from fakelowp._messages import one_line, printable
-from fakelowp.cli import convert, golden, profiles, run, verify
+from fakelowp.cli import convert, diff, explain, golden, probe, profiles, run, tune, verify
 
 BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
 app.command()(verify.verify)
+app.command()(diff.diff)
+app.command()(tune.tune)
+app.command()(explain.explain)
+app.command()(probe.probe)
 app.command()(profiles.profiles)
 app.command()(convert.convert)
 app.add_typer(golden.app, name="golden")

@@ -16,7 +16,7 @@ File = Annotated[Path, Argument(help="A golden file.")]
 
 @app.command()
 def record(
-    model: Annotated[Path, Argument(help="An ONNX model.")],
+    model: options.Model,
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")],
     inputs: options.Inputs = None,
     profile: options.Profile = None,

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -40,11 +40,22 @@ def find_backend(name: str) -> BackendLike:
     """Only the command line imports `module:object`; a name stored in a model must not."""
     if ":" not in name:
         return name
+    return Renamed(name, instantiate(_imported(name)))
+
+
+def _imported(name: str) -> Any:
     sys.path.append(os.getcwd())
     try:
-        return Renamed(name, instantiate(resolve_name(name)))
+        return resolve_name(name)
     except AttributeError as error:
-        raise ValueError(f"--backend {name}: {error}") from None
+        raise ValueError(f"{name}: {error}") from None
+
+
+def find_black_box(name: str) -> Any:
+    if not name.partition(":")[2].replace(".", "_").isidentifier():  # Not cuda:0, say.
+        return name
+    found = _imported(name)
+    return instantiate(found) if hasattr(found, "compile") else found
 
 
 def open_session(
@@ -81,6 +92,14 @@ def feeds_for(
     if inputs:
         return read_inputs(inputs, [describe_input(value) for value in graph.inputs])
     return generate_feeds(graph, sizes, np.random.default_rng([seed, 0]))
+
+
+def open_with_batches(
+    path: Path, inputs: Sequence[Path] | None, sizes: Mapping[str, int], seed: int
+) -> tuple[ModelLike, list[dict[str, Array]]]:
+    model = open_model(path, inputs[0] if inputs else None)
+    files: Sequence[Path | None] = inputs or [None]
+    return model, [feeds_for(model, file, sizes, seed) for file in files]
 
 
 def print_run(session: Session, results: Mapping[str, Array]) -> None:

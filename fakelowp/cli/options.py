@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
+Model = Annotated[Path, Argument(help="An ONNX model, plain or offloaded, or a .pt or .pt2 file.")]
 Profile = Annotated[
     str | None,
     Option(
@@ -19,6 +20,12 @@ Inputs = Annotated[
     Path | None,
     Option(metavar="FILE", help="An .npz file of inputs. Without it they are generated."),
 ]
+Batches = Annotated[
+    list[Path] | None,
+    Option("--inputs", metavar="FILE", help="An .npz file of inputs; repeat it for more batches."),
+]
+Rtol = Annotated[float | None, Option(help="[default: eight steps of the format]")]
+Atol = Annotated[float | None, Option(help="[default: rtol times the largest output]")]
 Dims = Annotated[
     list[str] | None,
     Option("--dim", metavar="NAME=SIZE", help="The size of a dynamic axis of generated inputs."),

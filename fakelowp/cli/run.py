@@ -3,15 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from fakelowp.cli import options
 
 
 def run(
-    model: Annotated[
-        Path, Argument(help="An ONNX model, plain or offloaded, or a .pt or .pt2 file.")
-    ],
+    model: options.Model,
     profile: options.Profile = None,
     backend: options.Backend = None,
     inputs: options.Inputs = None,

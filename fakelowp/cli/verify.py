@@ -15,7 +15,7 @@ def verify(
     ] = None,
     profile: options.Profile = None,
     backend: options.Backend = "native",
-    inputs: options.Inputs = None,
+    inputs: options.Batches = None,
     dim: options.Dims = None,
     op: Annotated[
         list[str] | None, Option(metavar="TYPE", help="Sweep only this operator.")
@@ -38,11 +38,15 @@ def verify(
     sizes = options.parse_dims(dim)
     if inputs and not model:
         raise ValueError("--inputs needs a MODEL")
-    source = None if model is None else models.open_model(model, inputs)
+    source, batches = None, None
+    if model and inputs:
+        source, batches = models.open_with_batches(model, inputs, sizes, seed)
+    elif model:
+        source = models.open_model(model, None)
     with display.progress_bar() as progress:
         result = verification.verify(
             source,
-            models.feeds_for(source, inputs, sizes, seed) if source and inputs else None,
+            batches,
             profile=profile,
             backend=models.find_backend(backend or "native"),
             examples=examples,

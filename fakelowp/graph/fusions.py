@@ -21,10 +21,14 @@ _FUSIONS: dict[Fusion, tuple[Sequence[str], Callable[..., Array]]] = {
 
 
 class Fused(NamedTuple):
-    activation: ir.Node
+    chain: list[ir.Node]
     function: Callable[..., Array]
     scale: Array
     zero_point: Array
+
+    @property
+    def activation(self) -> ir.Node:
+        return self.chain[-1]
 
 
 def find_fusions(emulated: Collection[ir.Node], profile: Profile) -> dict[ir.Node, Fused]:
@@ -33,8 +37,8 @@ def find_fusions(emulated: Collection[ir.Node], profile: Profile) -> dict[ir.Nod
     for node in emulated:
         if node.op_type in _QUANTIZERS and (parameters := _parameters(node)):
             for chain, function in map(_FUSIONS.__getitem__, profile.fusions):
-                if activation := _end_of_chain(node, chain, emulated):
-                    found[node] = Fused(activation, function, *parameters)
+                if nodes := _chain_before(node, chain, emulated):
+                    found[node] = Fused(nodes, function, *parameters)
     return found
 
 
@@ -51,9 +55,9 @@ def _parameters(quantizer: ir.Node) -> tuple[Array, Array] | None:
     return (scale.reshape(()), zero_point.reshape(())) if usable else None
 
 
-def _end_of_chain(
+def _chain_before(
     reader: ir.Node, chain: Sequence[str], emulated: Collection[ir.Node]
-) -> ir.Node | None:
+) -> list[ir.Node] | None:
     nodes = []
     for op_type in reversed(chain):
         value = reader.inputs[0]
@@ -65,4 +69,4 @@ def _end_of_chain(
         if len(value.uses()) != 1 or value.is_graph_output():
             return None
         nodes.append(reader := producer)
-    return nodes[0]
+    return nodes[::-1]

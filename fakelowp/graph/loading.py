@@ -87,6 +87,8 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
         for node in graph.node:
             if any(a.HasField("g") or a.graphs or a.t.external_data for a in node.attribute):
                 continue
+            if node.op_type == "GroupNormalization":  # Its opset-18 form is refused as deprecated.
+                continue
             try:
                 onnx.checker.check_node(node, context)
             except (onnx.checker.ValidationError, UnicodeDecodeError) as error:

@@ -34,8 +34,8 @@ try:
     import fakelowp._native as _native
 except ImportError as error:
     raise ImportError(
-        f"fakelowp's C++ extension cannot be loaded ({error}); reinstall fakelowp, or pass"
-        " backend='reference'"
+        f"fakelowp's C++ extension cannot be loaded ({error}); reinstall fakelowp, run Python"
+        " outside its source folder, or pass backend='reference'"
     ) from error
 
 MAX_THREADS = 1024

@@ -2,9 +2,10 @@
 
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from fakelowp.graph.backends import Backend, BackendLike, get_backend
 from fakelowp.graph.feeds import checked_feeds
 from fakelowp.graph.loading import ModelLike, self_contained
 from fakelowp.graph.nodes import name_of
-from fakelowp.ops.arrays import ArrayLike
 from fakelowp.testing.any_order import run_in_any_order
+from fakelowp.testing.batches import Feeds, Progress, as_batches, each
 from fakelowp.testing.cases import cases_of, operator_names
 from fakelowp.testing.cases.case import Case, describe_tensors
 from fakelowp.testing.generated_feeds import generate_feeds
@@ -26,8 +27,6 @@ from fakelowp.testing.samples import KINDS, Kind
 from fakelowp.testing.search import search
 from fakelowp.testing.shrinking import Tensors, shrink
 from fakelowp.testing.trials import FLOAT32_TOLERANCE, Outcome, Status, Trial, ignores_profile
-
-Progress: TypeAlias = Callable[[str, int, int], None]
 
 _OPERATOR_EXAMPLES, _MODEL_EXAMPLES = 12, 3
 _MATMUL_WEIGHT = 5
@@ -88,7 +87,7 @@ class Verification:
 
 def verify(
     model: ModelLike | None = None,
-    feeds: Mapping[str, ArrayLike] | None = None,
+    feeds: Feeds | Sequence[Feeds] | None = None,
     *,
     profile: ProfileLike | None = None,
     backend: BackendLike = "native",
@@ -97,15 +96,16 @@ def verify(
     sizes: Mapping[str, int] | None = None,
     any_order: bool = False,
     seed: int = 0,
+    executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Verification:
     """Runs offloaded nets on `backend` and on the reference, and compares their bits.
 
     Without a model, hypothesis draws `examples` cases (12; five times as many for MatMul) for each
-    of `operators` (all). A model runs on `feeds`, or on `examples` (3) generated inputs whose
+    of `operators` (all). A model runs on `feeds` (one batch or a list), or on `examples` (3) generated inputs whose
     dynamic axes have the given `sizes`. `profile` defaults to the one that an offloaded model
     stores, else to fp16-acc32. With `any_order`, sums need only lie within their derived bounds.
-    `progress(name, done, total)` is called before each part.
+    `progress(name, done, total)` is called before each part; an `executor` runs the parts.
     """
     names = [operators] if isinstance(operators, str) else list(operators)
     if model is None and (feeds is not None or sizes):
@@ -121,14 +121,29 @@ def verify(
         whole_number("examples", usual if examples is None else examples, 1, 10**9),
         any_order,
         whole_number("seed", seed, 0, 2**64 - 1),
-        progress or (lambda name, done, total: None),
     )
     if model is None:
-        return verifier.sweep(names or operator_names())
+        return verifier.sweep(names or operator_names(), executor, progress)
     trial = Trial(model, None if profile is None else verifier.profile, verifier.backend)
     if trial.targets:
         verifier = replace(verifier, profile=trial.targets[0].profile)
-    return verifier.check_model(model, trial, feeds, sizes or {})
+    if feeds is None:
+        batches = [
+            verifier.generated(trial, sizes or {}, index) for index in range(verifier.examples)
+        ]
+        source = [f"--dim={axis}={size}" for axis, size in (sizes or {}).items()]
+    else:
+        batches, source = (
+            [checked_feeds(trial.inputs, batch) for batch in as_batches(feeds)],
+            ["--inputs", "INPUTS"],
+        )
+    work = partial(verifier.run_afresh, model) if executor else partial(verifier.run, trial)
+    return verifier.report(
+        model,
+        trial,
+        zip(batches, each(work, batches, executor, progress, "examples"), strict=True),
+        source,
+    )
 
 
 @dataclass(frozen=True)
@@ -138,7 +153,6 @@ class _Verifier:
     examples: int
     any_order: bool
     seed: int
-    progress: Progress
 
     def run(self, trial: Trial, feeds: Tensors) -> Outcome:
         return run_in_any_order(trial, feeds) if self.any_order else trial.run(feeds)
@@ -148,55 +162,52 @@ class _Verifier:
         on_host = case.nodes[-1].op_type in (node.op_type for node in trial.placement.host_nodes)
         return Outcome("unsupported") if on_host else self.run(trial, case.feeds)
 
-    def check_model(
-        self, model: ModelLike, trial: Trial, given: Tensors | None, sizes: Mapping[str, int]
+    def run_afresh(self, model: ModelLike, feeds: Tensors) -> Outcome:
+        return self.run(Trial(model, self.profile, self.backend), feeds)
+
+    def report(
+        self,
+        model: ModelLike,
+        trial: Trial,
+        outcomes: Iterable[tuple[Tensors, Outcome]],
+        source: Sequence[str],
     ) -> Verification:
         rows, on_host = [], trial.placement.host_nodes
         notes = [f"on the host: {listing(list(map(str, on_host)))}"] * bool(on_host)
-        count = self.examples if given is None else 1
-        for index in range(count):
-            self.progress(name := f"example {index + 1}", index, count)
-            feeds = (
-                self._generated(trial, sizes, index)
-                if given is None
-                else checked_feeds(trial.inputs, given)
-            )
-            outcome = self.run(trial, feeds)
-            rows.append(Row(name, outcome.status, 1, outcome.compared))
+        for number, (given, outcome) in enumerate(outcomes, 1):
+            rows.append(Row(f"example {number}", outcome.status, 1, outcome.compared))
             if outcome.status == "failed":
                 axes = {wanted.name: wanted.shape or () for wanted in trial.inputs}
-                feeds = shrink(feeds, axes, _fails(partial(self.run, trial)), _SHRINK_SECONDS)
+                feeds = shrink(given, axes, _fails(partial(self.run, trial)), _SHRINK_SECONDS)
                 notes.append(_failure(describe_tensors(feeds), self.run(trial, feeds), outcome))
-                source = (
-                    [f"--dim={axis}={size}" for axis, size in sizes.items()]
-                    if given is None
-                    else ["--inputs", "INPUTS"]
-                )
                 notes.append(self._replay("MODEL" if hasattr(model, "graph") else model, *source))
                 return Verification(self._title(), rows, notes, self._golden(model, trial, feeds))
             if outcome.explanation and outcome.explanation not in notes:
                 notes.append(outcome.explanation)
         return Verification(self._title(), rows, notes)
 
-    def _generated(self, trial: Trial, sizes: Mapping[str, int], index: int) -> Tensors:
+    def generated(self, trial: Trial, sizes: Mapping[str, int], index: int) -> Tensors:
         kinds = _MODEL_KINDS[0 if trial.approximate else index % len(_MODEL_KINDS)]
         rng = np.random.default_rng([self.seed, index])
         return generate_feeds(trial.model.graph, sizes, rng, kinds, self.profile.storage)
 
-    def sweep(self, names: list[str]) -> Verification:
+    def _search(self, name: str, shrinks: bool = False) -> tuple[list[Outcome], Case | None]:
         kinds = ("integers", "normal") if ignores_profile(self.backend) else KINDS
-        strategies = {name: cases_of(name, self.profile, kinds) for name in names}
-        rows: list[Row] = []
-        notes, failure = [], None
-        for name, strategy in strategies.items():
-            self.progress(name, len(rows), len(strategies))
-            count = self.examples * (_MATMUL_WEIGHT if name == "MatMul" else 1)
-            # One explained failure is enough to act on, and shrinking costs far more than finding.
-            outcomes, case = search(strategy, self.run_case, count, self.seed, shrinks=not failure)
+        count = self.examples * (_MATMUL_WEIGHT if name == "MatMul" else 1)
+        return search(cases_of(name, self.profile, kinds), self.run_case, count, self.seed, shrinks)
+
+    def sweep(
+        self, names: list[str], executor: Executor | None, progress: Progress | None
+    ) -> Verification:
+        rows, notes, failure = [], [], None
+        for name, (outcomes, case) in zip(
+            names, each(self._search, names, executor, progress, ""), strict=True
+        ):
             ran = [outcome for outcome in outcomes if outcome.status != "unsupported"]
             rows.append(Row(name, _status(ran), len(ran), sum(outcome.compared for outcome in ran)))
+            # One explained failure is enough to act on, and shrinking costs far more than finding.
             if case and not failure:
-                case = self._shrunk(case)
+                case = self._shrunk(self._search(name, shrinks=True)[1] or case)
                 notes = [
                     _failure(repr(case), self.run_case(case), outcomes[-1]),
                     self._replay("--op", name),

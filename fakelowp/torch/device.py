@@ -106,6 +106,8 @@ def _register_kernels() -> None:
         for name in names.split():
             kernels.impl(name, partial(_private.redispatch, _overload(name), host_key), key)
     kernels.impl("_copy_from", _copy, "PrivateUse1")
+    for key in "Conjugate", "Negative":  # Their fallbacks copy first, and so would never end.
+        kernels.impl("_copy_from", torch.library.fallthrough_kernel, key)
 
     # PyTorch would otherwise split these up in its own way before the fallback sees them.
     for name in _private.operator_names():
@@ -127,7 +129,7 @@ def _register_kernels() -> None:
 def _guard_storages() -> None:
     """The device has no allocator, so PyTorch's own ways of making its storages would crash."""
     storage: Any = torch.UntypedStorage
-    clone, to_cpu = storage.clone, storage.cpu
+    clone, to_cpu, new, to = storage.clone, storage.cpu, storage.new, storage.to
 
     def ours(self: Any) -> bool:
         return bool(self.device.type == DEVICE)
@@ -136,6 +138,14 @@ def _guard_storages() -> None:
         device_storage(clone(host_storage(self))) if ours(self) else clone(self)
     )
     storage.cpu = lambda self: clone(host_storage(self)) if ours(self) else to_cpu(self)
+    storage.new = lambda self: device_storage(new(host_storage(self))) if ours(self) else new(self)
+
+    def move(self: Any, *, device: Any, **options: Any) -> Any:
+        if torch.device(device).type == DEVICE:
+            return self if ours(self) else device_storage(clone(to_cpu(self)))
+        return to(self.cpu() if ours(self) else self, device=device, **options)
+
+    storage.to = move
     torch.serialization.register_package(
         5,
         lambda found: DEVICE if ours(found) else None,

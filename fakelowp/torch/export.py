@@ -1,5 +1,7 @@
 """Modules, TorchScript and exported programs as flat ONNX models."""
 
+import copy
+import inspect
 import io
 import os
 import warnings
@@ -53,10 +55,12 @@ def to_onnx(module_or_script_module_or_path: Any, example_inputs: Any = None) ->
         raise ValueError("this model needs example inputs (--inputs on the command line)")
     args, kwargs = _arguments(example_inputs)
     module = source if isinstance(source, torch.nn.Module) else _Function(source)
+    if isinstance(module, torch.jit.ScriptModule):
+        module = copy.deepcopy(module)  # Tracing runs it, which may update its buffers.
     names = {_identity(tensor): name for name, tensor in reversed(module.state_dict().items())}
     if isinstance(module, torch.jit.ScriptModule):
         return _from_script(module, args, kwargs, names)
-    return _translate(_exported(module, args, kwargs), names)
+    return _translate(_exported(module, args, kwargs), names, _input_names(source, args, kwargs))
 
 
 def _exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
@@ -64,6 +68,27 @@ def _exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exp
         return torch.export.export(module, args, kwargs)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"torch.export fails on these inputs: {one_line(error)[:300]}") from error
+
+
+def _input_names(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """torch.export's own are in lower case, and numbered for a function."""
+    if isinstance(source, torch.jit.ScriptFunction):
+        positional = [argument.name for argument in source.schema.arguments]  # type: ignore[attr-defined]
+    else:
+        parameters = inspect.signature(getattr(source, "forward", source)).parameters.values()
+        positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    named = dict(zip(positional, args, strict=False)) | dict(kwargs)
+    return list(_tensors_in(named)) if len(positional) >= len(args) else []
+
+
+def _tensors_in(arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Those inside a list, a tuple or a dict are numbered."""
+    return {
+        name if leaf is value else f"{name}_{i}": leaf
+        for name, value in arguments.items()
+        for i, leaf in enumerate(_private.tree_leaves(value))
+        if isinstance(leaf, torch.Tensor)
+    }
 
 
 class _Function(torch.nn.Module):
@@ -83,6 +108,8 @@ def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     inputs = _private.tree_map_only(
         np.ndarray, from_array, dict(inputs) if isinstance(inputs, Mapping) else inputs
     )
+    # Tracing would take a tensor that is passed twice for one input.
+    inputs = _private.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), inputs)
     if isinstance(inputs, dict):
         return (), inputs
     return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
@@ -118,17 +145,19 @@ def _from_script(
             f"the module takes the inputs {listing(parameters)},"
             f" not {listing([*map(str, range(len(args))), *kwargs])}"
         )
-    tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
+    tensors = _tensors_in(given)
     jit: Any = torch.jit
+    mkldnn: Any = torch.backends.mkldnn
     forward, graph = _private.inlined(module)
 
     def call(*inputs: torch.Tensor) -> Any:
-        values = defaults | given | dict(zip(tensors, inputs, strict=True))
+        rest = iter(inputs)
+        values = defaults | _private.tree_map_only(torch.Tensor, lambda _: next(rest), given)
         return forward(*(values[name] for name in parameters))
 
     # A traced module reads its own sizes through tensors, which looks like a branch on data.
     may_branch = _reads_data(graph) or any(map(graph.findAllNodes, ("prim::If", "prim::Loop")))
-    with torch.no_grad(), jit.optimized_execution(False):
+    with torch.no_grad(), jit.optimized_execution(False), mkldnn.flags(False, None, None, None):
         try:
             call(*(x.clone() for x in tensors.values()))
         except RuntimeError as error:
@@ -171,8 +200,33 @@ def _reads_data(graph: Any) -> bool:
     return False
 
 
+def _writes_through_a_view(block: Any) -> bool:
+    """Assignment by index, a copy_ into a slice, is the one such write that the exporter keeps."""
+    for node in block.nodes():
+        if (
+            node.kind().endswith("_")
+            and not node.kind().endswith(("__", "::copy_"))
+            and node.inputsSize()
+        ):
+            target = node.inputsAt(0)
+            aliasing = [target.node(), *(use.user for use in target.uses())]
+            if any(
+                "Tensor(a)" in other.schema() or "Tensor(a ->" in other.schema()
+                for other in aliasing
+            ):
+                return True
+        if any(map(_writes_through_a_view, node.blocks())):
+            return True
+    return False
+
+
 def _with_control_flow(module: Any, inputs: tuple[Any, ...], names: list[str]) -> onnx.ModelProto:
     """Only PyTorch's older exporter keeps a branch on data, as an If, which runs on the host."""
+    if _writes_through_a_view(_private.inlined(module)[1]):
+        raise ValueError(
+            "this module both branches on data and writes into a view, and PyTorch's exporter would"
+            " lose the write; assign by index instead, or trace the module"
+        )
     content: Any = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
@@ -215,7 +269,7 @@ def _translate(
         elif node.users:
             tensor = stored[str(spec.target)]
             name = names.get(_identity(tensor)) or (
-                spec.target if spec.kind != InputKind.CONSTANT_TENSOR and not input_names else None
+                None if names else spec.target if spec.kind != InputKind.CONSTANT_TENSOR else None
             )
             array = to_numpy(tensor, str(spec.target))
             values[node] = recorder.constant(array, name) if name else array

@@ -19,6 +19,8 @@ def random_pair(
     seed: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Equal, independent tensors on the CPU and on the device, uniform from `low` up to `high`."""
+    if dtype == torch.uint8:
+        low = max(low, 0)
     generator = None if seed is None else torch.Generator().manual_seed(seed)
     values = torch.empty(tuple(shape), dtype=torch.float64).uniform_(low, high, generator=generator)
     values = (

@@ -128,3 +128,14 @@ def test_errors_are_exceptions_not_crashes():
         x.sum().backward()
     with pytest.raises(AssertionError):
         assert_relatively_close(x, torch.full((2,), 1.01))
+
+
+def test_lazy_views_and_storages():
+    cpu, x = random_pair(torch.float32, (3,))
+    z = torch.complex(cpu, cpu).to("fakelowp")
+    assert z.conj().cpu().equal(torch.complex(cpu, -cpu))
+    assert x._neg_view().cpu().equal(-cpu)
+    assert x.untyped_storage().new().nbytes() == 0
+    assert (
+        cpu.untyped_storage().to(device="fakelowp").cpu().tolist() == cpu.untyped_storage().tolist()
+    )

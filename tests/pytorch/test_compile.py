@@ -164,3 +164,22 @@ def test_resample(size, reach, backend):
     )
     assert_relatively_close(resample(data, warp, profile="fp32", backend=backend), expected, 1e-6)
     assert_relatively_close(resample(data, warp, backend=backend), expected, 1e-3)
+
+
+def test_corners_of_pytorchs_semantics():
+    def program(x, half, small):
+        return (
+            x // x.new_tensor([0.1, 0.2]),
+            (x / 0 * 0).sign(),
+            half * 1e5,
+            small.any(),
+            small.any(dim=()),
+        )
+
+    inputs = (
+        torch.tensor([1.0, 6.0]),
+        torch.tensor([1e-3]).half(),
+        torch.tensor([3, 7], dtype=torch.uint8),
+    )
+    for actual, expected in zip(compiled(program)(*inputs), program(*inputs), strict=True):
+        assert_relatively_close(actual, expected, 0)

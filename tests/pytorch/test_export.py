@@ -97,3 +97,34 @@ def test_files_on_the_command_line(cli, tmp_path, monkeypatch):
     for name, message in ("net.pt", "needs example inputs"), ("weights.pt", "holds no program"):
         status, _, errors = cli("run", name)
         assert (status, message in errors) == (2, True)
+
+
+class Pairs(torch.nn.Module):
+    def forward(self, First, rest: list[torch.Tensor]):
+        return First - 2 * rest[0] + 5 * rest[1]
+
+
+@pytest.mark.parametrize("prepare", [lambda m: m, torch.jit.script])
+def test_repeated_and_nested_inputs_stay_inputs(prepare):
+    x = torch.ones(2)
+    model = to_onnx(prepare(Pairs()), (x, [x, x]))
+    assert [value.name for value in model.graph.input] == ["First", "rest_0", "rest_1"]
+    assert run(model, x, 10 * x, 100 * x).tolist() == [481, 481]
+
+
+def test_the_module_is_left_alone():
+    norm = torch.jit.script(torch.nn.BatchNorm1d(3))
+    to_onnx(norm, torch.randn(4, 3))
+    assert norm.num_batches_tracked == 0
+
+
+class Hazardous(torch.nn.Module):
+    def forward(self, x):
+        y = x + 1
+        y.view(-1).mul_(2)
+        return y + 1 if bool(x.sum() > 0) else y
+
+
+def test_a_write_that_would_be_lost_is_refused():
+    with pytest.raises(ValueError, match="writes into a view"):
+        to_onnx(torch.jit.script(Hazardous()), torch.ones(2))

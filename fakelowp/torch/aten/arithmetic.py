@@ -17,8 +17,8 @@ from fakelowp.torch.tensors import numpy_dtype
 _SAME_MEANING = {
     "abs": "Abs", "cos": "Cos", "erf": "Erf", "exp": "Exp", "hardswish": "HardSwish", "log": "Log",
     "logical_and": "And", "logical_not": "Not", "logical_or": "Or", "logical_xor": "Xor",
-    "maximum max.other": "Max", "minimum min.other": "Min", "neg": "Neg", "pow": "Pow",
-    "reciprocal": "Reciprocal", "relu": "Relu", "sigmoid": "Sigmoid", "sign": "Sign",
+    "maximum max.other": "Max", "minimum min.other": "Min", "neg": "Neg",
+    "reciprocal": "Reciprocal", "relu": "Relu", "sigmoid": "Sigmoid",
     "silu": "Swish", "sin": "Sin", "sqrt": "Sqrt", "tanh": "Tanh",
 }  # fmt: skip
 _WHOLE = {"ceil": "Ceil", "floor": "Floor", "round.default": "Round"}
@@ -33,6 +33,10 @@ _BITWISE = {"bitwise_and": "And", "bitwise_not": "Not", "bitwise_or": "Or", "bit
 
 
 def _same_meaning(op_type: str, c: Call, *inputs: Any) -> Value:
+    dtype = c.result.dtype
+    if is_float(dtype) and dtype.itemsize < 4 and any(isinstance(x, int | float) for x in inputs):
+        # PyTorch does not narrow a Python number to a half tensor's dtype.
+        return c.cast(c.op(op_type, *(c.cast(x, np.dtype(np.float32)) for x in inputs)))
     return c.op(op_type, *map(c.cast, inputs))
 
 
@@ -94,11 +98,11 @@ def add(c: Call, a: Value, b: Any, alpha: float = 1) -> Value:
 
 @lowering("div")
 def divide(c: Call, a: Value, b: Any, rounding_mode: str | None = None) -> Value:
-    if rounding_mode == "floor" and not is_float(c.result.dtype):
+    if rounding_mode == "floor":  # What is left divides evenly, but for rounding.
         a = c.op("Sub", c.cast(a), remainder(c, a, b))
     quotient = _same_meaning("Div", c, a, b)
     if rounding_mode == "floor":
-        return _whole("Floor", c, quotient)
+        return _whole("Round", c, quotient)
     return truncate(c, quotient) if rounding_mode else quotient
 
 
@@ -122,6 +126,19 @@ def fmod(c: Call, a: Value, b: Any) -> Value:
 @lowering("remainder")
 def remainder(c: Call, a: Value, b: Any) -> Value:
     return c.op("Mod", c.cast(a), c.cast(b))
+
+
+@lowering("pow")
+def power(c: Call, x: Any, exponent: Any) -> Value:
+    if isinstance(exponent, float) and exponent == 0.5:
+        return _same_meaning("Sqrt", c, x)
+    return _same_meaning("Pow", c, x, exponent)
+
+
+@lowering("sign")
+def sign(c: Call, x: Value) -> Value:
+    y = c.op("Sign", x)
+    return c.op("Where", c.op("IsNaN", x), c.cast(0), y) if is_float(x.dtype) else y
 
 
 @lowering("rsqrt")
@@ -191,10 +208,20 @@ for _names, _op_type in {
     "sum": "ReduceSum",
     "mean": "ReduceMean",
     "prod": "ReduceProd",
-    "amax max.default any": "ReduceMax",
-    "amin min.default all": "ReduceMin",
+    "amax max.default": "ReduceMax",
+    "amin min.default": "ReduceMin",
 }.items():
     lowering(_names)(partial(_reduce, _op_type))
+
+
+@lowering("any all")
+def any_or_all(c: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    truth = c.cast(c.cast(x, np.dtype(bool)))
+    if dim is not None and not np.size(dim):
+        return truth
+    return _reduce(
+        "ReduceMax" if "any" in c.target.__name__ else "ReduceMin", c, truth, dim, keepdim
+    )
 
 
 @lowering("linalg_vector_norm")

@@ -1,0 +1,66 @@
+"""fakelowp diff"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from fakelowp.cli import options
+
+
+def diff(
+    model: options.Model,
+    profile: options.Profile = None,
+    against: Annotated[
+        str | None, Option(metavar="P", help="A profile, or reference. [default: fp32]")
+    ] = None,
+    backend: options.Backend = "native",
+    inputs: options.Batches = None,
+    dim: options.Dims = None,
+    seed: options.Seed = 0,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    keep_fp32: options.KeepFp32 = None,
+    json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a report.")] = None,
+    save: Annotated[
+        Path | None, Option(metavar="FILE", help="Save the first finding as a golden file.")
+    ] = None,
+) -> None:
+    """Name the node that spoils the outputs, and the cause. Exits 1 if there are findings."""
+    from fakelowp._files import write_atomically
+    from fakelowp._messages import counted, printable
+    from fakelowp.cli import display, models
+    from fakelowp.debug import diffing, html_report
+
+    source, batches = models.open_with_batches(model, inputs, options.parse_dims(dim), seed)
+    with display.progress_bar() as progress:
+        result = diffing.diff(
+            source,
+            batches,
+            profile=profile,
+            against=against,
+            rtol=rtol,
+            atol=atol,
+            backend=models.find_backend(backend or "native"),
+            keep_fp32=keep_fp32 or (),
+            progress=progress,
+        )
+    if html:
+        write_atomically(html, html_report.to_html(result).encode())
+    if save and result.findings:
+        result.findings[0].save(save)
+    if json:
+        print(result.to_json())
+    else:
+        print(printable("\n".join([result.verdict, *result.remarks])))
+        if result.findings:
+            rows = [(f.node, f.op_type, f.cause, f.effect, f.values) for f in result.findings]
+            display.print_table(["node", "type", "cause", "effect", "values"], rows)
+            print(f"for the first: {result.findings[0].advice}; `fakelowp tune` looks for a repair")
+        if result.notes:
+            print(
+                f"{counted(len(result.notes), 'note')} on other values out of range:"
+                " see --json or --html"
+            )
+    raise Exit(0 if result.ok else 1)

@@ -1,0 +1,31 @@
+"""fakelowp explain"""
+
+from typing import Annotated
+
+from typer import Option
+
+from fakelowp.cli import options
+
+
+def explain(
+    model: options.Model,
+    node: Annotated[str, Option(metavar="NAME", help="A MatMul or Gemm node.")],
+    index: Annotated[str, Option(metavar="I,J", help="The element of its result.")],
+    profile: options.Profile = None,
+    inputs: options.Inputs = None,
+    dim: options.Dims = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Show one element's sum step by step, on the inputs that the node has in float32."""
+    from fakelowp.cli import models
+    from fakelowp.debug.explaining import explain_node
+
+    if not all(part.strip().removeprefix("-").isdecimal() for part in index.split(",") if index):
+        raise ValueError(f"--index takes integers, such as 0,3, not {index!r}")
+    source = models.open_model(model, inputs)
+    feeds = models.feeds_for(source, inputs, options.parse_dims(dim), seed)
+    print(
+        explain_node(
+            source, feeds, node, [int(part) for part in index.split(",") if index], profile
+        )
+    )

@@ -1,0 +1,35 @@
+"""fakelowp tune"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from fakelowp.cli import options
+
+
+def tune(
+    model: options.Model,
+    profile: options.Profile = None,
+    inputs: options.Batches = None,
+    dim: options.Dims = None,
+    seed: options.Seed = 0,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write a mixed-precision model.")
+    ] = None,
+) -> None:
+    """Find few nodes to keep in float32. Exits 1 if no set meets the tolerance."""
+    from fakelowp.cli import display, models
+    from fakelowp.debug import tuning
+
+    source, batches = models.open_with_batches(model, inputs, options.parse_dims(dim), seed)
+    with display.progress_bar() as progress:
+        result = tuning.tune(
+            source, batches, profile=profile, rtol=rtol, atol=atol, progress=progress
+        )
+    print(result)
+    if output and result.ok:
+        result.save(output)
+    raise Exit(0 if result.ok else 1)

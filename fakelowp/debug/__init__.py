@@ -1,0 +1,1 @@
+"""Numerics debugging: diff, tune, explain and probe."""

@@ -1,0 +1,145 @@
+"""A model compiled twice, node by node: under test, and as the baseline."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.backends import Backend, get_backend
+from fakelowp.graph.feeds import checked_feeds, describe_input
+from fakelowp.graph.fusions import find_fusions
+from fakelowp.graph.loading import ModelLike, load_model
+from fakelowp.graph.nodes import (
+    constant_of,
+    name_of,
+    operator_objection,
+    operator_of,
+    outside_reads,
+)
+from fakelowp.graph.partition import Region
+from fakelowp.graph.placement import Placement, Target, place
+from fakelowp.graph.program import Step
+from fakelowp.graph.session import region_step
+from fakelowp.graph.shape_arithmetic import is_shape_arithmetic
+from fakelowp.kernels.protocol import Array
+from fakelowp.ops.arrays import ArrayLike
+
+Values: TypeAlias = dict[str, Array]
+
+
+class Settings(NamedTuple):
+    """All that a worker process needs."""
+
+    model: ModelLike
+    profile: Profile
+    backend: Backend
+    baseline: Profile
+    keep_fp32: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Stage:
+    """A node, or the nodes that the profile fuses, which cannot be observed apart."""
+
+    run: "ComparisonRun"
+    nodes: list[ir.Node]
+
+    @property
+    def node(self) -> ir.Node:
+        return self.nodes[-1]
+
+    @property
+    def name(self) -> str:
+        return self.node.name or ""
+
+    @cached_property
+    def region(self) -> Region:
+        outputs = [value for value in self.node.outputs if value.uses() or value.is_graph_output()]
+        return Region(
+            self.run.placement.targets[self.node], self.nodes, outside_reads(self.nodes), outputs
+        )
+
+    @cached_property
+    def moves(self) -> bool:
+        operator = operator_of(self.node)
+        return bool(operator and operator.moves and "reduction" not in self.node.attributes)
+
+    @property
+    def emulated(self) -> bool:
+        exempt = self.node in self.run.placement.keep_fp32 or is_shape_arithmetic(self.node)
+        return self.region.target is not None and not exempt
+
+    def compiled(self, target: Target | None, region: Region | None = None) -> Step:
+        region = region or self.region
+        on = Region(target, region.nodes, region.inputs, region.outputs)
+        return region_step(on, self.run.model, self.run.placement, "native")
+
+    def native(self, profile: Profile) -> Target | None:
+        runs = self.region.target and not any(map(operator_objection, self.nodes))
+        return Target(profile, get_backend("native")) if runs else None
+
+    @cached_property
+    def tested(self) -> Step:
+        return self.compiled(self.region.target)
+
+    @cached_property
+    def baseline(self) -> Step:
+        return self.compiled(self.native(self.run.settings.baseline))
+
+
+class ComparisonRun:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.model = settings, load_model(settings.model)
+        self.placement = place(
+            self.model,
+            settings.profile,
+            settings.backend,
+            keep_fp32=settings.keep_fp32,
+            as_stored=True,
+        )
+        self.stages = [Stage(self, nodes) for nodes in _groups(self.placement, settings.profile)]
+        self.output_names = list(map(name_of, self.model.graph.outputs))
+        last_reader = {
+            name_of(value): stage
+            for stage in self.stages
+            for value in (*stage.region.outputs, *stage.region.feeds)
+        }
+        self._finished: dict[Stage, list[str]] = {stage: [] for stage in self.stages}
+        for name in last_reader.keys() - self.output_names:
+            self._finished[last_reader[name]].append(name)
+
+    def start(self, feeds: Mapping[str, ArrayLike]) -> Values:
+        values = checked_feeds([describe_input(value) for value in self.model.graph.inputs], feeds)
+        constants = {name_of(value): constant_of(value) for value in self.model.graph.outputs}
+        return values | {name: x for name, x in constants.items() if x is not None}
+
+    def advance(self, stage: Stage, values: Values, results: Mapping[str, Any]) -> None:
+        """Takes in a stage's results, and drops what no later stage reads."""
+        values.update(results)
+        for name in self._finished[stage]:
+            del values[name]
+
+    def outputs(
+        self, feeds: Mapping[str, ArrayLike], execute: Callable[[Stage, Values], Values]
+    ) -> Values:
+        values = self.start(feeds)
+        for stage in self.stages:
+            self.advance(stage, values, execute(stage, values))
+        return {name: values[name] for name in self.output_names}
+
+
+def _groups(placement: Placement, profile: Profile) -> Iterable[list[ir.Node]]:
+    emulated = {
+        n: None
+        for n, target in placement.targets.items()
+        if target and n not in placement.keep_fp32
+    }
+    chains = {
+        quantizer: [*fused.chain, quantizer]
+        for quantizer, fused in find_fusions(emulated, profile).items()
+    }
+    absorbed = {node for chain in chains.values() for node in chain[:-1]}
+    return (chains.get(node, [node]) for node in placement.targets if node not in absorbed)

@@ -1,0 +1,127 @@
+"""One element of a matrix product, step by step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp.arithmetic.formats import FLOAT32
+from fakelowp.debug.comparison_run import ComparisonRun
+from fakelowp.debug.diffing import baseline_inputs
+from fakelowp.debug.settings import settings_for
+from fakelowp.graph.loading import ModelLike
+from fakelowp.graph.nodes import attributes_of, constant_of, describe, name_of
+from fakelowp.kernels import reference
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.ops.arrays import ArrayLike, to_floats
+from fakelowp.ops.machine import Machine, matmul_shape
+from fakelowp.testing.batches import Feeds
+
+_STEPS_SHOWN = 24
+
+
+class SumStep(NamedTuple):
+    """One product, or one block of them, from `k` on. `lost` is what this step left out."""
+
+    k: int
+    added: float
+    accumulator: float
+    exact: float
+    lost: float
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`exact` is the true sum of the rounded operands' products; `result` is in storage."""
+
+    steps: Sequence[SumStep]
+    exact: float
+    result: float
+
+    def __str__(self) -> str:
+        """A long sum shows its ends, and the steps that lost the most."""
+        worst = sorted(self.steps, key=lambda step: -abs(step.lost))[: _STEPS_SHOWN - 8]
+        shown = {step.k: step for step in (*self.steps[:4], *worst, *self.steps[-4:])}
+        shown = {step.k: step for step in self.steps} if len(self.steps) <= _STEPS_SHOWN else shown
+        lines = ["".join(f"{heading:>17}" for heading in SumStep._fields)]
+        lines += ["".join(f"{x:17.9g}" for x in shown[k]) for k in sorted(shown)]
+        return "\n".join(
+            [
+                *lines,
+                f"result {self.result!r}; exact {self.exact!r};"
+                f" {len(shown)} of {len(self.steps)} steps shown",
+            ]
+        )
+
+
+def _exactly(x: float) -> Fraction | float:
+    return Fraction(x) if math.isfinite(x) else x
+
+
+@ieee_defaults
+def explain(
+    a: ArrayLike, b: ArrayLike, index: Sequence[int] = (), *, profile: ProfileLike = DEFAULT_PROFILE
+) -> Explanation:
+    """How `fl.matmul(a, b, profile=profile)[index]` comes about."""
+    chosen, a, b = get_profile(profile), to_floats(a, "a"), to_floats(b, "b")
+    shape, place = matmul_shape(a.shape, b.shape), tuple(index)
+    if chosen.cuts_k:
+        raise ValueError(
+            "explain follows one unbroken chain;"
+            " use the profile without split_k and promotion_interval"
+        )
+    if len(place) != len(shape) or not all(-n <= i < n for i, n in zip(place, shape, strict=True)):
+        raise ValueError(f"the index {place} is not one of a product of shape {shape}")
+    rows, columns = (
+        a if a.ndim == 1 or b.ndim == 1 else a[..., :, None, :],
+        b if b.ndim == 1 else b.mT if a.ndim == 1 else b.mT[..., None, :, :],
+    )
+    row, column = (
+        reference.round(np.broadcast_to(x, (*shape, a.shape[-1]))[place], to)
+        for x, to in zip((rows, columns), chosen.to_operands, strict=True)
+    )
+
+    steps, total, exact = [], np.zeros((1, 1), np.float32), _exactly(0)
+    for k in range(0, len(row), chosen.unit.block):
+        left, right = row[k : k + chosen.unit.block], column[k : k + chosen.unit.block]
+        added = sum(map(_exactly, np.multiply(left, right, dtype=np.float64).tolist()))
+        before, total = (
+            total.item(),
+            reference.dot(
+                left[None], right[:, None], total, chosen.unit, chosen.to_operands, FLOAT32
+            ),
+        )
+        exact += added
+        steps.append(
+            SumStep(
+                k,
+                float(added),
+                total.item(),
+                float(exact),
+                float(_exactly(before) + added - _exactly(total.item())),
+            )
+        )
+    return Explanation(steps, float(exact), Machine(reference, chosen).rounded(total).item())
+
+
+def explain_node(
+    model: ModelLike, feeds: Feeds, name: str, index: Sequence[int], profile: ProfileLike | None
+) -> Explanation:
+    """Of a Gemm, the product alone."""
+    settings = settings_for(model, profile, "fp32")
+    stage, inputs = baseline_inputs(ComparisonRun(settings), name, feeds)
+    if stage.node.op_type not in ("Gemm", "MatMul"):
+        raise ValueError(f"{describe(stage.node)} is not a MatMul or a Gemm")
+    attributes = attributes_of(stage.node)
+    operands = [
+        np.asarray(inputs.get(name_of(v), constant_of(v))) for v in stage.node.inputs[:2] if v
+    ]
+    a, b = (
+        x.mT if attributes.get(f"trans{side}") else x
+        for x, side in zip(operands, "AB", strict=True)
+    )
+    return explain(a, b, index, profile=settings.profile)

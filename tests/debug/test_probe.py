@@ -1,0 +1,84 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import fakelowp as fl
+from fakelowp.arithmetic.gpus import ROWS
+from fakelowp.testing import assert_same_bits
+from fakelowp.testing.samples import KINDS, sample
+
+from support.models import normal
+
+UNITS = {
+    fl.matrix_unit(row.architectures.split()[0], name, row.output, variant=row.variant): None
+    for row in ROWS
+    if not row.scaling
+    for name in row.inputs.split()
+}
+UNLISTED = [
+    fl.AlignedSum(
+        "bf16",
+        block=12,
+        alignment_bits=21,
+        exponent_floor=-130,
+        result_bits=19,
+        rounding="nearest_even",
+    ),
+    fl.Chain("fp16", product="fp16"),
+    fl.get_profile("nnpi-acc16").unit,
+    fl.get_profile("bf16-acc16").unit,
+    fl.ExactSum("fp16", block=32),
+]
+
+
+@pytest.mark.parametrize(
+    "unit", [*UNITS, *UNLISTED], ids=lambda u: f"{type(u).__name__}-{u.input}-{u.output}-{u.block}"
+)
+def test_it_recovers_an_equivalent(unit, rng):
+    found = fl.probe(partial(fl.mma, unit=unit), unit.input, unit.output)
+    assert found.unit, found
+    for kind in KINDS[:-1]:
+        operands = (
+            sample(rng, kind, (40, 200), unit.input),
+            sample(rng, kind, (200, 40), unit.input),
+            sample(rng, kind, (40, 40), unit.output),
+        )
+        assert_same_bits(fl.mma(*operands, found.unit), fl.mma(*operands, unit))
+
+
+def reversed_hopper(a, b, c):
+    return fl.mma(a[:, ::-1], b[::-1], c, fl.matrix_unit("hopper", "fp16"))
+
+
+def test_what_fits_no_candidate_gets_a_counterexample():
+    result = fl.probe(reversed_hopper, "fp16")
+    x = result.counterexample
+    assert (result.unit, result.toml) == (None, None)
+    operands = x.a[None], x.b[:, None], np.float32([[x.c]])
+    assert reversed_hopper(*operands) == x.found != x.predicted == fl.mma(*operands, x.closest)
+
+
+def test_a_backend_from_the_command_line(cli, tmp_path):
+    assert (
+        cli("probe", "native", "--input", "bf16", "--output", "bf16", "-o", tmp_path / "p.toml")[0]
+        == 0
+    )
+    a = normal(30, 200)
+    assert_same_bits(
+        fl.matmul(a, a.T, profile=tmp_path / "p.toml"), fl.matmul(a, a.T, profile="bf16-acc32")
+    )
+
+
+def test_a_torch_device():
+    result = fl.probe("cpu", "fp32")
+    assert bool(result.unit) != bool(result.counterexample)
+    with pytest.raises(ValueError, match="takes fp32, tf32, fp16 or bf16"):
+        fl.probe("cpu", "e4m3")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_a_cuda_device():
+    unit = fl.probe("cuda", "fp16").unit
+    assert isinstance(unit, fl.AlignedSum)
