@@ -58,6 +58,8 @@ def peak_megabytes(*arguments: str) -> float:
 def races() -> Iterator[Race]:
     from huggingface_hub import hf_hub_download
 
+    import fakelowp as fl
+
     with tempfile.TemporaryDirectory() as folder:
         models = {
             "MiniLM 8x128": (hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), 1.5),
@@ -74,6 +76,10 @@ def races() -> Iterator[Race]:
                 for engine in ("fp16-acc32", "onnxruntime")
             )
             yield Race(f"{name}, peak memory in MB", ours, peer[0], theirs, 2, timed=False)
+        name, (path, _) = next(iter(models.items()))
+        feeds = feeds_for(name)
+        one_run = runner("fp16-acc32", path, feeds)
+        yield Race(f"{name}, diff", partial(fl.diff, path, feeds), "one emulated run", one_run, 6)
 
 
 if __name__ == "__main__":

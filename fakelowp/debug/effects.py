@@ -26,7 +26,8 @@ def worst_first(
     items: Sequence[_Item], effect: Callable[[Sequence[_Item]], float], limit: int, floor: float
 ) -> list[tuple[_Item, float]]:
     """Up to `limit` items whose effect exceeds `floor`, found by halving the worst group."""
-    groups, found, runs = [(-effect(items), 0, len(items))] if items else [], [], 0
+    groups, runs = [(-effect(items), 0, len(items))] if items else [], 0
+    found: list[tuple[_Item, float]] = []
     while groups and len(found) < limit:
         negated, first, end = heapq.heappop(groups)
         if -negated <= floor or (runs > _MOST_RUNS and found):

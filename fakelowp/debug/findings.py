@@ -72,7 +72,8 @@ class Diff:
     def verdict(self) -> str:
         if self.ok:
             return f"no findings: {self.title} is within the tolerance ({self.tolerance})"
-        return f"{counted(len(self.findings), 'finding')}: {self.title} misses the tolerance ({self.tolerance})"
+        found = counted(len(self.findings), "finding")
+        return f"{found}: {self.title} misses the tolerance ({self.tolerance})"
 
     def __str__(self) -> str:
         lines = [

@@ -26,7 +26,8 @@ class _Chart:
         step = max(1, round((self._high - self._low) / 5))
         decades = range(math.ceil(self._low), math.floor(self._high) + 1, step)
         self.parts = [
-            f'<path class="grid" d="M{_MARGIN} {self.y(10.0**n)}H{_WIDTH}"/><text x="{_MARGIN - 6}" y="{self.y(10.0**n) + 4}">1e{n}</text>'
+            f'<path class="grid" d="M{_MARGIN} {self.y(10.0**n)}H{_WIDTH}"/>'
+            f'<text x="{_MARGIN - 6}" y="{self.y(10.0**n) + 4}">1e{n}</text>'
             for n in decades
         ]
 
@@ -44,7 +45,8 @@ class _Chart:
         self.parts.append(f'<path class="{style}" stroke-width="{self.stroke:.1f}" d="{path}"/>')
 
     def svg(self, label: str) -> str:
-        return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{"".join(self.parts)}</svg>'
+        tag = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">'
+        return "".join([tag, *self.parts, "</svg>"])
 
 
 def _error_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
@@ -74,7 +76,8 @@ def _range_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
     top = chart.y(format.max)
     chart.parts.insert(
         0,
-        f'<rect x="{_MARGIN}" y="{top}" width="{_WIDTH}" height="{chart.y(format.smallest_normal) - top:.1f}"/>',
+        f'<rect x="{_MARGIN}" y="{top}" width="{_WIDTH}" '
+        f'height="{chart.y(format.smallest_normal) - top:.1f}"/>',
     )
     for style, beyond in ("own", False), ("bad", True):
         chart.bars(
@@ -90,7 +93,8 @@ def _range_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
 
 def _cell(value: object) -> str:
     if isinstance(value, int | float):
-        return f'<td class="number" data-value="{min(value, 1e308)}">{value if isinstance(value, int) else f"{value:.3g}"}</td>'
+        shown = value if isinstance(value, int) else f"{value:.3g}"
+        return f'<td class="number" data-value="{min(value, 1e308)}">{shown}</td>'
     return f"<td>{_text(value)}</td>"
 
 

@@ -38,6 +38,7 @@ from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.arrays import to_floats
 
+_FINAL_ROUNDINGS: tuple[Any, ...] = ("toward_zero", "nearest_even")
 _SIDE = 32  # Probes are the diagonal of products this large.
 _SHORT, _LONG = 3, 2 * LONGEST_BLOCK + 5
 _ROUNDS = 4
@@ -67,7 +68,7 @@ class Identification:
 
     @property
     def toml(self) -> str | None:
-        return self.profile and profile_to_toml(self.profile, explained=True)
+        return profile_to_toml(self.profile, explained=True) if self.profile else None
 
     def __str__(self) -> str:
         if (x := self.counterexample) is None:
@@ -119,7 +120,10 @@ def probe(
         # Inputs that helped to choose a candidate do not count as its check.
         if attempt and remaining and remaining[0] == next(iter(candidates)):
             checked = sum(len(probes.c) for probes in fresh)
-            evidence = f"Probed: agreed on {checked} fresh dot products of finite values. Covers the dot product only."
+            evidence = (
+                f"Probed: agreed on {checked} fresh dot products of finite values. "
+                "Covers the dot product only."
+            )
             profile = Profile(
                 "probed",
                 output,
@@ -162,7 +166,7 @@ class _Lab:
         return native.round(d + probes.c, self._output) if self._epilogue else d
 
     def survivors(self, candidates: Iterable[Unit], probes: Probes) -> list[Unit]:
-        """A probe that refutes one candidate is tried first on the next, as it likely refutes that."""
+        """A probe that refutes one candidate likely refutes the next, so it is tried first."""
         if not (candidates := list(candidates)):
             return []
         observed, found, fewest = self._observe(probes), [], len(probes.c) + 1
@@ -171,7 +175,7 @@ class _Lab:
         def misses(unit: Unit, rows: Array) -> Array:
             predicted, wanted = self._predict(unit, probes.part(rows)), observed[rows]
             same = (predicted == wanted) & (np.signbit(predicted) == np.signbit(wanted))
-            return rows[~same & ~(np.isnan(predicted) & np.isnan(wanted))]
+            return np.compress(~same & ~(np.isnan(predicted) & np.isnan(wanted)), rows)
 
         for unit in candidates:
             if telling and misses(unit, np.array(telling[-24:])).size:
@@ -225,7 +229,7 @@ def _seeds(input: Format, output: Format, epilogue: bool) -> Iterator[Unit]:
                 ]
             )
         for block in 4, 3, 2, 1:
-            sized = {"block": block, "output": result}
+            sized: dict[str, Any] = {"block": block, "output": result}
             yield from _valid(
                 partial(family, input, **sized)
                 for family in (ExactSum, PairwiseSum, LaneSum, partial(LaneSum, lanes=2))
@@ -233,7 +237,7 @@ def _seeds(input: Format, output: Format, epilogue: bool) -> Iterator[Unit]:
             for bits in range(36, 7, -1):
                 yield from _valid([partial(WidenedSum, input, alignment_bits=bits, **sized)])
                 for kept, rounding in itertools.product(
-                    range(result.mantissa_bits, 6, -1), ("toward_zero", "nearest_even")
+                    range(result.mantissa_bits, 6, -1), _FINAL_ROUNDINGS
                 ):
                     yield from _valid(
                         [

@@ -295,7 +295,8 @@ def _smallest(x: Array) -> float:
 
 def _count(x: Array, chosen: Array, what: str) -> str:
     culprits = x[chosen]
-    return f"{culprits.size:,} of {x.size:,} values are {what}, such as {culprits[np.abs(culprits).argmax()]:.6g}"
+    largest = culprits[np.abs(culprits).argmax()]
+    return f"{culprits.size:,} of {x.size:,} values are {what}, such as {largest:.6g}"
 
 
 def _takes_a_fraction(node: ir.Node, depth: int = 3) -> bool:

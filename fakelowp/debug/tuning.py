@@ -120,7 +120,10 @@ def tune(
     names = [
         node.name or "" for stage in run.stages if stage.name in chosen for node in stage.nodes
     ]
-    verdict = f"keeping {counted(len(names), 'node')} in float32 meets the tolerance ({tolerance}); {counted(runs, 'run')}"
+    verdict = (
+        f"keeping {counted(len(names), 'node')} in float32 meets the tolerance ({tolerance}); "
+        f"{counted(runs, 'run')}"
+    )
     return Tuning(True, names, known[frozenset(kept)], runs, verdict, settings)
 
 

@@ -102,9 +102,10 @@ def verify(
     """Runs offloaded nets on `backend` and on the reference, and compares their bits.
 
     Without a model, hypothesis draws `examples` cases (12; five times as many for MatMul) for each
-    of `operators` (all). A model runs on `feeds` (one batch or a list), or on `examples` (3) generated inputs whose
-    dynamic axes have the given `sizes`. `profile` defaults to the one that an offloaded model
-    stores, else to fp16-acc32. With `any_order`, sums need only lie within their derived bounds.
+    of `operators` (all). A model runs on `feeds` (one batch or a list), or on `examples` (3)
+    generated inputs whose dynamic axes have the given `sizes`. `profile` defaults to the one that
+    an offloaded model stores, else to fp16-acc32. With `any_order`, sums need only lie within
+    their derived bounds.
     `progress(name, done, total)` is called before each part; an `executor` runs the parts.
     """
     names = [operators] if isinstance(operators, str) else list(operators)

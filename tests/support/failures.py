@@ -29,7 +29,8 @@ class Failure(NamedTuple):
             "big = Mul(shift, large) huge = Mul(big, large) flat = Tanh(huge) out = Mul(q30, flat)"
         )
         extra = {"gain": f32(1.01), "shift": f32(0.003), "large": f32(30000)}
-        text = f"(float{shape} p0) => (out) {{ {before} x = Identity(p20) {self.body} q0 = Identity(y) {after} {beside} }}"
+        nodes = f"{before} x = Identity(p20) {self.body} q0 = Identity(y) {after} {beside}"
+        text = f"(float{shape} p0) => (out) {{ {nodes} }}"
         return parse(text, **constants, **extra)
 
     def feeds(self, buried=False):
@@ -37,7 +38,8 @@ class Failure(NamedTuple):
 
 
 WARP = """
-    turned = Mul(line, x) grid = Add(turned, offset) shifted = Add(grid, one) at = Mul(shifted, half_width)
+    turned = Mul(line, x) grid = Add(turned, offset)
+    shifted = Add(grid, one) at = Mul(shifted, half_width)
     left = Floor(at) right = Add(left, one) to_right = Sub(at, left) to_left = Sub(right, at)
     i = Cast<to = 7>(left) j = Cast<to = 7>(right) a = Gather(image, i) b = Gather(image, j)
     from_a = Mul(a, to_left) from_b = Mul(b, to_right) y = Add(from_a, from_b)
