@@ -91,6 +91,9 @@ def _range_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
     return chart.svg("magnitudes against the format's range")
 
 
+_NUMERIC_COLUMNS = {"#", "effect", "accumulated", "own", "smallest", "largest"}
+
+
 def _cell(value: object) -> str:
     if isinstance(value, int | float):
         shown = value if isinstance(value, int) else f"{value:.3g}"
@@ -99,7 +102,10 @@ def _cell(value: object) -> str:
 
 
 def _table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
-    head = "".join(f"<th><button>{heading}</button></th>" for heading in headings)
+    head = "".join(
+        f'<th class="{"number" * (x in _NUMERIC_COLUMNS)}"><button>{x}</button></th>'
+        for x in headings
+    )
     body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows)
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else ""
 
