@@ -48,7 +48,7 @@ struct LaneStep {
       }
       F32 c = accumulators[j];
       const I32 own = at_least(exponent_of(c), splat<I32>(-126)), e = at_least(top, own);
-      if constexpr (kUnitLanes == 2) c = (own < e - 25) & (own < 128) ? F32{} : c;
+      if constexpr (kUnitLanes == 2) c = ((own < e - 25) & (own < 128)) ? F32{} : c;
       const Wide fine_steps = floor(steps * double_power(top - e + 8)) +
                               floor(widen(c) * double_power(kBits - e)) * splat<F64>(256);
       accumulators[j] = to_float(each(down_to_32_bits, fine_steps * double_power(e - 32)));

@@ -145,7 +145,7 @@ FAKELOWP_INLINE F64 pow(F64 x, F64 y) {
   result = odd ? with_sign_of(result, x) : result;
   result = (x < 0) & (x > -kInfinity) & ~integer ? splat<F64>(kNaN) : result;
   result = y == 2 ? x * x : y == 3 ? x * x * x : result;
-  return (x == 1) | (y == 0) ? splat<F64>(1) : result;
+  return ((x == 1) | (y == 0)) ? splat<F64>(1) : result;
 }
 
 FAKELOWP_INLINE F32 pow(F32 x, F32 y) {

@@ -36,7 +36,7 @@ F32 swish(F32 v, const float* knots) {
   const F32 p = half(half(u - mac(splat(19.0f / 256), to_float(j), splat(-20.5f))) * gain);
   const F32 left = half(gather(knots, j));
   const F32 y = half(half(gather(knots, j + 1) * p) + mac(-p, left, left));
-  return (v <= 8) & (v != 0) ? y : v;
+  return ((v <= 8) & (v != 0)) ? y : v;
 }
 
 }  // namespace
