@@ -45,7 +45,7 @@ struct Aligner {
   // `factor` multiplies every product.
   template <class Order, class... Factor>
   F32 sum(const Slab& slab, int count, Order order, int vector, I32 largest_weight, F32 c,
-          Factor... factor) const {
+          const Factor&... factor) const {
     const I32 e = exponent(largest_weight, c);
     const Wide gain = (scale(e) * ... * factor);
     Wide steps{};
