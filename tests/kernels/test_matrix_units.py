@@ -132,6 +132,10 @@ def test_the_exact_sum_against_fractions(rng, backend):
         assert all(abs(Fraction(float(found)) - exact) <= abs(Fraction(r) - exact) for r in rivals)
 
 
+def with_rows_zeroed(rng, x):
+    return np.where(rng.integers(0, 2, (len(x), 1)), x, np.copysign(np.float32(0), x))
+
+
 def scales_for(unit, rng, m, k, n):
     if not getattr(unit, "scale", None):
         return {}
@@ -155,8 +159,7 @@ def test_native_matches_reference(unit, rng, isa):
         arguments = (
             a,
             b,
-            sample(rng, rng.choice(KINDS), (m, n), unit.output)
-            * rng.integers(0, 2, (m, 1)).astype(bool),
+            with_rows_zeroed(rng, sample(rng, rng.choice(KINDS), (m, n), unit.output)),
             unit,
         )
         scales = scales_for(unit, rng, m, k, n)

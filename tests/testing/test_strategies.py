@@ -83,6 +83,13 @@ def test_cases_are_valid_and_native_equals_reference(case):
         assert_same_bits(actual, expected)
 
 
+@pytest.mark.parametrize("op_type", ["Logit", "LayerNorm", "EmbeddingBag", "Int8Gemm"])
+@settings(max_examples=5)
+@given(data=st.data())
+def test_cases_of_our_own_operators_are_valid_onnx(op_type, data):
+    onnx.checker.check_model(data.draw(strategies.operator_cases(op_type)).model)
+
+
 def test_the_tutorial_finds_the_planted_bug_and_passes_once_it_is_mended(pytester):
     for name in "toy_backend.py", "test_toy_backend.py":
         shutil.copy(Path(__file__).parents[2] / "examples" / name, pytester.path)

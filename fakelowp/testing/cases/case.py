@@ -9,7 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from fakelowp.graph.session import Session
 from fakelowp.kernels.protocol import Array
+from fakelowp.ops.registry import DOMAIN
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +35,7 @@ class Case:
         graph = helper.make_graph(
             self.nodes,
             "case",
-            [
-                helper.make_tensor_value_info(
-                    name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
-                )
-                for name, x in self.feeds.items()
-            ],
+            _declared(self.feeds),
             [helper.make_empty_tensor_value_info(name) for name in self.outputs],
             [numpy_helper.from_array(self.tensors[name], name) for name in sorted(self.constants)],
         )
@@ -47,13 +44,25 @@ class Case:
             helper.make_opsetid("", self.opset),
             *(helper.make_opsetid(d, 1) for d in domains),
         ]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        if DOMAIN in domains:  # ONNX requires typed outputs, and cannot infer these.
+            results = Session(model, profile="fp32", backend="reference").run(None, self.feeds)
+            del model.graph.output[:]
+            model.graph.output.extend(_declared(dict(zip(self.outputs, results, strict=True))))
+        return model
 
     def __repr__(self) -> str:
         nodes = [
             f"{onnx.printer.to_text(node).strip()}  (opset {self.opset})" for node in self.nodes
         ]
         return "\n".join([*nodes, describe_tensors(self.tensors, self.constants)])
+
+
+def _declared(tensors: Mapping[str, Array]) -> list[onnx.ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in tensors.items()
+    ]
 
 
 def describe_tensors(tensors: Mapping[str, Array], constants: Collection[str] = ()) -> str:
