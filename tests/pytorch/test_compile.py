@@ -112,23 +112,18 @@ def decomposed_warp(x, theta, mode, align):
     return decompositions._grid_sampler_2d(x, grid, mode, 0, align)
 
 
-def check_warp(warp, mode, align, layout, batch):
-    x = torch.randint(0, 256, (batch, 3, 345, 456)).float().contiguous(memory_format=layout)
-    theta = torch.tensor([[1.02, 0.31, 0.05], [-0.29, 0.9, -0.1]]).expand(batch, 2, 3)
+@pytest.mark.parametrize("warp", [public_warp, decomposed_warp])
+@pytest.mark.parametrize("mode", [0, 1, 2], ids=["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("align", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_affine_warps(warp, mode, align, layout):
+    x = torch.randint(0, 256, (8, 3, 345, 456)).float().contiguous(memory_format=layout)
+    theta = torch.tensor([[1.02, 0.31, 0.05], [-0.29, 0.9, -0.1]]).expand(8, 2, 3)
     actual, expected = compiled(warp)(x, theta, mode, align), warp(x, theta, mode, align)
     assert_one_onnxifi()
     assert actual.stride() == expected.stride()
     # The nearest pixel is a step function of a coordinate whose last bit may differ.
     assert ((actual - expected).abs() > 0.05).float().mean() <= (1e-3 if mode == 1 else 0)
-
-
-@pytest.mark.parametrize("warp", [public_warp, decomposed_warp])
-@pytest.mark.parametrize(
-    ("mode", "align", "layout"),
-    [(0, False, LAYOUTS[0]), (0, True, LAYOUTS[1]), (1, False, LAYOUTS[1]), (2, True, LAYOUTS[0])],
-)
-def test_affine_warps(warp, mode, align, layout):
-    check_warp(warp, mode, align, layout, batch=8 if mode == 0 else 1)
 
 
 @pytest.mark.parametrize("size", [(271, 272), (567, 678)])
