@@ -100,6 +100,8 @@ def reduce(op: Reduction, x: Annotated[NDArray[numpy.float32], dict(order='C', d
 
 def softmax(x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
 
+def distance(found: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], wanted: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)]) -> tuple[float, float]: ...
+
 class Family(enum.Enum):
     aligned = 0
 

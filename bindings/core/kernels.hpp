@@ -95,6 +95,11 @@ struct EmbeddingCall {
   bool flush_subnormals;
 };
 
+struct Distance {
+  float gap;        // The largest difference; infinite where only one side is NaN.
+  float magnitude;  // The largest finite one that is wanted.
+};
+
 struct Kernels {
   const char* name;
   void (*round)(const RoundCall&);
@@ -109,6 +114,7 @@ struct Kernels {
   void (*multiply_add)(const float* contiguous, const MapCall& factor_and_addend);
   void (*nnpi_layer_norm)(const LayerNormCall&);
   bool (*pool_rows)(const EmbeddingCall&);
+  Distance (*distance)(const float* found, const float* wanted, Index size);
 };
 
 // The instruction sets that this CPU runs, best last.

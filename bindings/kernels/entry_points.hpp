@@ -19,5 +19,6 @@ void look_up(const float* table, const float* x, float* out, Index size);
 void multiply_add(const float* contiguous, const MapCall& factor_and_addend);
 void nnpi_layer_norm(const LayerNormCall&);
 bool pool_rows(const EmbeddingCall&);
+Distance distance(const float* found, const float* wanted, Index size);
 
 }  // namespace fakelowp::FAKELOWP_ISA

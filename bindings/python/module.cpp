@@ -1,6 +1,7 @@
 // The extension module fakelowp._native. Array arguments are never converted: that would round
 // float64 twice, and write results into a copy.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -43,6 +44,13 @@ void softmax(const Contiguous<float>& x, Out out, To read, To write) {
   released([&] { active_kernels().softmax({x.data(), out.data(), lines, read, write}); });
 }
 
+std::pair<float, float> distance(const Contiguous<float>& found, const Contiguous<float>& wanted) {
+  require(found.size() == wanted.size(), "the arrays differ in size");
+  const auto [gap, magnitude] = released(
+      [&] { return active_kernels().distance(found.data(), wanted.data(), found.size()); });
+  return {gap, magnitude};
+}
+
 void bind_records(nb::module_& m) {
   bind_enum<Rounding>(
       m, "Rounding",
@@ -66,6 +74,7 @@ void bind_kernels(nb::module_& m) {
   m.def("binary", binary, "op"_a, a, b, out, "read"_a, "write"_a);
   m.def("reduce", reduce, "op"_a, x, out, "read"_a, "write"_a);
   m.def("softmax", softmax, x, out, "read"_a, "write"_a);
+  m.def("distance", distance, array("found"), array("wanted"));
 }
 
 void bind_settings(nb::module_& m) {

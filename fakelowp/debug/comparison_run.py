@@ -1,14 +1,16 @@
 """A model compiled twice, node by node: under test, and as the baseline."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.graph.backends import Backend, get_backend
+from fakelowp.graph import onnxifi
+from fakelowp.graph.backends import Backend, BackendLike, KernelBackend, get_backend
 from fakelowp.graph.feeds import checked_feeds, describe_input
 from fakelowp.graph.fusions import find_fusions
 from fakelowp.graph.loading import ModelLike, load_model
@@ -26,6 +28,7 @@ from fakelowp.graph.session import region_step
 from fakelowp.graph.shape_arithmetic import is_shape_arithmetic
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.arrays import ArrayLike
+from fakelowp.testing.trials import ignores_profile
 
 Values: TypeAlias = dict[str, Array]
 
@@ -72,9 +75,8 @@ class Stage:
         exempt = self.node in self.run.placement.keep_fp32 or is_shape_arithmetic(self.node)
         return self.region.target is not None and not exempt
 
-    def compiled(self, target: Target | None, region: Region | None = None) -> Step:
-        region = region or self.region
-        on = Region(target, region.nodes, region.inputs, region.outputs)
+    def compiled(self, target: Target | None) -> Step:
+        on = replace(self.region, target=target)
         return region_step(on, self.run.model, self.run.placement, "native")
 
     def native(self, profile: Profile) -> Target | None:
@@ -91,8 +93,9 @@ class Stage:
 
 
 class ComparisonRun:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.model = settings, load_model(settings.model)
+    def __init__(self, settings: Settings, loaded: ir.Model | None = None) -> None:
+        self.settings = settings
+        self.model = load_model(settings.model) if loaded is None else loaded
         self.placement = place(
             self.model,
             settings.profile,
@@ -110,6 +113,10 @@ class ComparisonRun:
         self._finished: dict[Stage, list[str]] = {stage: [] for stage in self.stages}
         for name in last_reader.keys() - self.output_names:
             self._finished[last_reader[name]].append(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process compiles the model for itself."""
+        return ComparisonRun, (self.settings,)
 
     def start(self, feeds: Mapping[str, ArrayLike]) -> Values:
         values = checked_feeds([describe_input(value) for value in self.model.graph.inputs], feeds)
@@ -129,6 +136,29 @@ class ComparisonRun:
         for stage in self.stages:
             self.advance(stage, values, execute(stage, values))
         return {name: values[name] for name in self.output_names}
+
+
+def open_run(
+    model: ModelLike,
+    profile: ProfileLike | None,
+    against: ProfileLike | None,
+    backend: BackendLike = "native",
+    keep_fp32: Iterable[str] = (),
+) -> ComparisonRun:
+    """Fills in the defaults that diff, tune and explain share."""
+    loaded, backend = load_model(model), get_backend(backend)
+    if profile is None:
+        stored = filter(None, map(onnxifi.stored_for, loaded.graph))
+        profile = next((s.profile for s in stored), DEFAULT_PROFILE)
+    if ignores_profile(backend):
+        raise ValueError(
+            f"{backend.name} ignores the profile, so there is nothing to diff; use verify"
+        )
+    if against is None:
+        against = "fp32" if isinstance(backend, KernelBackend) else "reference"
+    baseline = get_profile(profile if against == "reference" else against)
+    kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+    return ComparisonRun(Settings(model, get_profile(profile), backend, baseline, kept), loaded)
 
 
 def _groups(placement: Placement, profile: Profile) -> Iterable[list[ir.Node]]:

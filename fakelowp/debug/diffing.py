@@ -8,11 +8,10 @@ import onnx_ir as ir
 
 from fakelowp._messages import listing, unknown
 from fakelowp.arithmetic.catalog import ProfileLike
-from fakelowp.debug.comparison_run import ComparisonRun, Settings, Stage, Values
+from fakelowp.debug.comparison_run import ComparisonRun, Settings, Stage, Values, open_run
 from fakelowp.debug.effects import Injector, worst_first
 from fakelowp.debug.findings import Diff, Finding
 from fakelowp.debug.measures import Tolerance, is_numeric, tolerance_for
-from fakelowp.debug.settings import settings_for
 from fakelowp.debug.survey import NodeError, Survey, Suspect, source_name, survey
 from fakelowp.graph.backends import BackendLike
 from fakelowp.graph.loading import ModelLike
@@ -47,17 +46,14 @@ def diff(
     which must then give the profile's very bits. `rtol` defaults to eight steps of the format, and
     `atol` to `rtol` times the largest output. Of several batches, the worst is explained.
     """
-    settings, batches = settings_for(model, profile, against, backend, keep_fp32), as_batches(feeds)
-    tolerance, run = (
-        tolerance_for(settings.profile, settings.baseline, rtol, atol),
-        ComparisonRun(settings),
-    )
-    work = partial(_survey_afresh, settings) if executor else partial(survey, run)
+    batches = as_batches(feeds)
+    run = open_run(model, profile, against, backend, keep_fp32)
+    settings = run.settings
+    tolerance = tolerance_for(settings.profile, settings.baseline, rtol, atol)
+    surveys = each(partial(survey, run), batches, executor, progress, "surveying")
     excess, worst, batch = -1.0, Survey(), batches[0]
     nodes: list[NodeError] = []
-    for given, result in zip(
-        batches, each(work, batches, executor, progress, "surveying"), strict=True
-    ):
+    for given, result in zip(batches, surveys, strict=True):
         nodes = list(map(_worse, nodes or result.nodes, result.nodes))
         if (found := tolerance.excess(result.tested, result.baseline)) > excess:
             excess, worst, batch = found, result, given
@@ -90,10 +86,6 @@ def diff(
     return Diff(
         title, str(tolerance), excess, settings.profile.storage, findings, notes, nodes, remarks
     )
-
-
-def _survey_afresh(settings: Settings, feeds: Feeds) -> Survey:
-    return survey(ComparisonRun(settings), feeds)
 
 
 def _worse(a: NodeError, b: NodeError) -> NodeError:

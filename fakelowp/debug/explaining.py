@@ -10,9 +10,8 @@ import numpy as np
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.formats import FLOAT32
-from fakelowp.debug.comparison_run import ComparisonRun
+from fakelowp.debug.comparison_run import open_run
 from fakelowp.debug.diffing import baseline_inputs
-from fakelowp.debug.settings import settings_for
 from fakelowp.graph.loading import ModelLike
 from fakelowp.graph.nodes import attributes_of, constant_of, describe, name_of
 from fakelowp.kernels import reference
@@ -112,8 +111,8 @@ def explain_node(
     model: ModelLike, feeds: Feeds, name: str, index: Sequence[int], profile: ProfileLike | None
 ) -> Explanation:
     """Of a Gemm, the product alone."""
-    settings = settings_for(model, profile, "fp32")
-    stage, inputs = baseline_inputs(ComparisonRun(settings), name, feeds)
+    run = open_run(model, profile, "fp32")
+    stage, inputs = baseline_inputs(run, name, feeds)
     if stage.node.op_type not in ("Gemm", "MatMul"):
         raise ValueError(f"{describe(stage.node)} is not a MatMul or a Gemm")
     attributes = attributes_of(stage.node)
@@ -124,4 +123,4 @@ def explain_node(
         x.mT if attributes.get(f"trans{side}") else x
         for x, side in zip(operands, "AB", strict=True)
     )
-    return explain(a, b, index, profile=settings.profile)
+    return explain(a, b, index, profile=run.settings.profile)

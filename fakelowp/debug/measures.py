@@ -8,10 +8,10 @@ import numpy as np
 
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.kernels import native
 from fakelowp.kernels.protocol import Array
 
 _STEPS_ALLOWED, _LOOSEST_DEFAULT = 8, 0.25
-_CHUNK = 1 << 15  # A difference this long stays in cache until it has been measured.
 
 
 def is_numeric(x: object) -> bool:
@@ -35,17 +35,26 @@ def _gaps(found: Array, wanted: Array) -> Array:
     return np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps))
 
 
-def relative_error(found: Array, wanted: Array, scale: float | None = None) -> float:
-    """The largest difference, over `scale` or the largest magnitude wanted."""
+class Distance(NamedTuple):
+    gap: float  # The largest difference.
+    magnitude: float  # The largest finite one that is wanted.
+
+    @property
+    def relative(self) -> float:
+        return self.gap if self.gap in (0, math.inf) else self.gap / (self.magnitude or self.gap)
+
+
+def distance(found: Array, wanted: Array) -> Distance:
+    found, wanted = as_floats(found), as_floats(wanted)
     if found.shape != wanted.shape:
-        return math.inf
-    found, wanted, worst = as_floats(found).ravel(), as_floats(wanted).ravel(), 0.0
-    for first in range(0, found.size, _CHUNK):
-        pair = found[first : first + _CHUNK], wanted[first : first + _CHUNK]
-        gaps = pair[0] - pair[1]
-        gap = max(float(gaps.max()), -float(gaps.min()))
-        worst = max(worst, gap if math.isfinite(gap) else float(_gaps(*pair).max()))
-    return worst and worst / ((largest_magnitude(wanted) if scale is None else scale) or worst)
+        return Distance(math.inf, largest_magnitude(wanted))
+    if found.dtype == wanted.dtype == np.float32:
+        return Distance(*native.distance(found, wanted))
+    return Distance(float(_gaps(found, wanted).max(initial=0)), largest_magnitude(wanted))
+
+
+def relative_error(found: Mapping[str, Array], wanted: Mapping[str, Array]) -> float:
+    return max((distance(found[name], x).relative for name, x in wanted.items()), default=0)
 
 
 class Tolerance(NamedTuple):

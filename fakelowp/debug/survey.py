@@ -13,6 +13,7 @@ from fakelowp.debug.comparison_run import ComparisonRun, Stage, Values
 from fakelowp.debug.measures import (
     as_floats,
     coarsest_step,
+    distance,
     is_numeric,
     largest_magnitude,
     relative_error,
@@ -130,12 +131,10 @@ class _Surveyor:
         if inherited and rearranges and not foreign:
             row = inherited._replace(node=row.node, op_type=row.op_type, module=row.module, own=0)
         elif numeric:
-            scales = {name: largest_magnitude(as_floats(x)) for name, x in numeric.items()}
-            accumulated = max(
-                relative_error(found[name], x, scales[name]) for name, x in numeric.items()
-            )
+            distances = {name: distance(found[name], x) for name, x in numeric.items()}
+            scales = {name: d.magnitude for name, d in distances.items()}
             row = row._replace(
-                accumulated=accumulated,
+                accumulated=max(d.relative for d in distances.values()),
                 largest=max(scales.values()),
                 smallest=min(map(_smallest, numeric.values())),
             )
@@ -185,7 +184,7 @@ class _Surveyor:
         self, stage: Stage, inputs: Values, wanted: Values, scales: dict[str, float], foreign: bool
     ) -> float:
         alone = stage.tested.execute(inputs)
-        own = max(relative_error(alone[name], x, scales[name]) for name, x in wanted.items())
+        own = relative_error(alone, wanted)
         if foreign and (target := stage.native(self._profile)):
             for name, x in stage.compiled(target).execute(inputs).items():
                 if x.shape != alone[name].shape or not (
@@ -224,7 +223,7 @@ class _Surveyor:
         """Tells what the node itself did from what the rounding of its inputs did."""
         rounded = {name_of(v): self._rounded(inputs[name_of(v)]) for v in stage.region.feeds}
         exact = stage.baseline.execute(rounded)
-        proper = max((relative_error(alone[name], exact[name]) for name in wanted), default=0)
+        proper = relative_error(alone, {name: exact[name] for name in wanted})
         operator = operator_of(stage.node)
         for name, x in wanted.items() if not victim else ():
             y, gaps = as_floats(alone[name]), np.abs(as_floats(alone[name]) - x)

@@ -1,7 +1,8 @@
 """Finds few nodes to keep in float32, so that a model meets a tolerance."""
 
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,15 +12,16 @@ import onnx
 
 from fakelowp._files import write_atomically
 from fakelowp._messages import counted, printable
-from fakelowp.arithmetic.catalog import PROFILES, ProfileLike
-from fakelowp.debug.comparison_run import ComparisonRun, Settings, Stage, Values
+from fakelowp.arithmetic.catalog import ProfileLike
+from fakelowp.debug.comparison_run import ComparisonRun, Settings, Stage, Values, open_run
 from fakelowp.debug.measures import Tolerance, is_numeric, tolerance_for
 from fakelowp.debug.mixed_precision import to_mixed_precision
-from fakelowp.debug.settings import settings_for
+from fakelowp.debug.pruning import Names, pruned
 from fakelowp.debug.survey import Survey, survey
 from fakelowp.graph.loading import ModelLike
 from fakelowp.graph.nodes import name_of
 from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.ops.arrays import to_numpy
 from fakelowp.testing.batches import Feeds, Progress, as_batches, each
 from fakelowp.testing.trials import proves_nothing
 
@@ -61,102 +63,83 @@ def tune(
     profile: ProfileLike | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    expected: Values | Sequence[Values] | None = None,
+    expected: Feeds | Sequence[Feeds] | None = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Tuning:
     """The tolerance is that of `diff`, on every batch, against the outputs under fp32 or, if they
     are given by name, the `expected` ones."""
-    settings, batches = settings_for(model, profile, PROFILES["fp32"]), as_batches(feeds)
-    tolerance, run = (
-        tolerance_for(settings.profile, settings.baseline, rtol, atol),
-        ComparisonRun(settings),
-    )
-    local = None if executor else run
-    surveys = list(
-        each(partial(_survey, local or settings), batches, executor, progress, "surveying")
-    )
-    wanted = (
-        [s.baseline for s in surveys]
-        if expected is None
-        else [dict(x) for x in as_batches(expected)]
-    )
-    if len(wanted) != len(batches) or not all(x.keys() <= set(run.output_names) for x in wanted):
-        raise ValueError(
-            f"expected must have one entry per batch, by the output names {run.output_names}"
-        )
-    order = _by_priority(run, surveys)
+    batches = as_batches(feeds)
+    run = open_run(model, profile, "fp32")
+    tolerance = tolerance_for(run.settings.profile, run.settings.baseline, rtol, atol)
+    work = partial(survey, run, thorough=True)
+    surveys = list(each(work, batches, executor, progress, "surveying"))
+    wanted = [s.baseline for s in surveys] if expected is None else _checked(expected, surveys)
+    unstorable = set[str]().union(*(s.unstorable for s in surveys))
+    strong = _strongly_suspected(run, surveys, unstorable)
+    order = _by_priority(run, surveys, strong)
+    nothing, everything = Names(), Names(stage.name for stage in order)
     known = {
-        kept: max(
-            tolerance.excess(getattr(s, side), x) for s, x in zip(surveys, wanted, strict=True)
-        )
-        for kept, side in ((frozenset(order), "baseline"), (frozenset[str](), "tested"))
+        everything: max(map(tolerance.excess, (s.baseline for s in surveys), wanted)),
+        nothing: max(map(tolerance.excess, (s.tested for s in surveys), wanted)),
     }
-    given = len(known)
+    surveyed = len(known)
 
-    def meets(names: Sequence[str]) -> bool:
-        if (kept := frozenset(names)) not in known:
-            trial = partial(_excess, local or settings, kept, tolerance)
+    def excess(kept: Names) -> float:
+        if kept not in known:
+            trial = partial(_excess, run, kept, tolerance)
             label = f"run {len(known)}, keeping {len(kept)}"
-            known[kept] = max(
-                each(trial, list(zip(batches, wanted, strict=True)), executor, progress, label)
-            )
-        return known[kept] <= 1
+            pairs = list(zip(batches, wanted, strict=True))
+            known[kept] = max(each(trial, pairs, executor, progress, label))
+        return known[kept]
+
+    def failure(reason: str) -> Tuning:
+        verdict = f"no set can meet the tolerance ({tolerance}): {reason}"
+        return Tuning(False, [], known[everything], _RUNS_PER_SURVEY, verdict, run.settings)
 
     if any(proves_nothing(filter(is_numeric, x.values())) for x in wanted):
-        return Tuning(
-            False,
-            [],
-            known[frozenset()],
-            _RUNS_PER_SURVEY,
-            "no set can meet the tolerance: even in float32 every output is NaN",
-            settings,
-        )
-    if not meets([]) and not meets(order):
-        verdict = f"no set can meet the tolerance ({tolerance}): even float32 throughout misses it"
-        return Tuning(False, [], known[frozenset(order)], _RUNS_PER_SURVEY, verdict, settings)
-    kept = _pruned(_sufficient(order, meets, _strongly_suspected(run, surveys)), meets)
-    runs, chosen = _RUNS_PER_SURVEY + len(known) - given, set(kept)
-    names = [
-        node.name or "" for stage in run.stages if stage.name in chosen for node in stage.nodes
-    ]
+        return failure("even in float32 every output is NaN")
+    if min(known.values()) > 1:
+        return failure("even float32 throughout misses it")
+    count = len(strong) if known[nothing] > 1 else 0
+    while excess(Names(stage.name for stage in order[:count])) > 1:
+        count = 2 * count + 2
+    kept = pruned(_linked(order[:count], unstorable), excess)
+
+    runs = _RUNS_PER_SURVEY + len(known) - surveyed
+    names = [node.name or "" for stage in run.stages if stage.name in kept for node in stage.nodes]
     verdict = (
         f"keeping {counted(len(names), 'node')} in float32 meets the tolerance ({tolerance}); "
         f"{counted(runs, 'run')}"
     )
-    return Tuning(True, names, known[frozenset(kept)], runs, verdict, settings)
+    return Tuning(True, names, known[kept], runs, verdict, run.settings)
 
 
-def _opened(source: ComparisonRun | Settings) -> ComparisonRun:
-    return source if isinstance(source, ComparisonRun) else ComparisonRun(source)
-
-
-def _survey(source: ComparisonRun | Settings, feeds: Feeds) -> Survey:
-    return survey(_opened(source), feeds, thorough=True)
+def _checked(expected: Feeds | Sequence[Feeds], surveys: Sequence[Survey]) -> list[Values]:
+    batches, names = as_batches(expected), list(surveys[0].baseline)
+    if len(batches) != len(surveys) or not all(x and set(x) <= set(names) for x in batches):
+        raise ValueError(f"expected must have one entry per batch, by the output names {names}")
+    return [{name: to_numpy(x, name) for name, x in batch.items()} for batch in batches]
 
 
 @ieee_defaults
 def _excess(
-    source: ComparisonRun | Settings,
-    kept: frozenset[str],
-    tolerance: Tolerance,
-    batch: tuple[Feeds, Values],
+    run: ComparisonRun, kept: Names, tolerance: Tolerance, batch: tuple[Feeds, Values]
 ) -> float:
+    def execute(stage: Stage, values: Values) -> Values:
+        return (stage.baseline if stage.name in kept else stage.tested).execute(values)
+
+    feeds, wanted = batch
     try:
-        found = _opened(source).outputs(
-            batch[0],
-            lambda stage, values: (stage.baseline if stage.name in kept else stage.tested).execute(
-                values
-            ),
-        )
+        return tolerance.excess(run.outputs(feeds, execute), wanted)
     except ValueError:  # A rounding error has sent an index out of range.
-        return float("inf")
-    return tolerance.excess(found, batch[1])
+        return math.inf
 
 
-def _strongly_suspected(run: ComparisonRun, surveys: Sequence[Survey]) -> list[Stage]:
+def _strongly_suspected(
+    run: ComparisonRun, surveys: Sequence[Survey], unstorable: set[str]
+) -> list[Stage]:
     """Whatever writes or reads a value that storage cannot hold, or sums badly."""
-    unstorable = set[str]().union(*(s.unstorable for s in surveys))
     named = {
         x.stage for s in surveys for x in s.suspects if x.cause != "underflow" and not x.source
     }
@@ -171,7 +154,9 @@ def _strongly_suspected(run: ComparisonRun, surveys: Sequence[Survey]) -> list[S
     ]
 
 
-def _by_priority(run: ComparisonRun, surveys: Sequence[Survey]) -> list[str]:
+def _by_priority(
+    run: ComparisonRun, surveys: Sequence[Survey], strong: Sequence[Stage]
+) -> list[Stage]:
     """The strong suspects; then what amplifies its inputs' errors, and what feeds that, nearest
     first; then the rest, by their own errors."""
     stages = {node: stage for stage in run.stages for node in stage.nodes}
@@ -179,10 +164,7 @@ def _by_priority(run: ComparisonRun, surveys: Sequence[Survey]) -> list[str]:
         stage: max(s.sensitivity.get(stage.name, 0) for s in surveys) for stage in run.stages
     }
     ranked = sorted(run.stages, key=lambda stage: -sensitivity[stage])
-    strong, amplifiers = (
-        _strongly_suspected(run, surveys),
-        [s for s in ranked if sensitivity[s] > _SENSITIVE_STEPS],
-    )
+    amplifiers = [s for s in ranked if sensitivity[s] > _SENSITIVE_STEPS]
     order = dict.fromkeys([*strong, *amplifiers])
     level = list(order)
     while level:
@@ -196,32 +178,20 @@ def _by_priority(run: ComparisonRun, surveys: Sequence[Survey]) -> list[str]:
         )
         order.update(dict.fromkeys(level))
     return [
-        stage.name
+        stage
         for stage in order | dict.fromkeys(ranked)
         if stage.emulated and (not stage.moves or stage in strong)
     ]
 
 
-def _sufficient(
-    order: list[str], meets: Callable[[Sequence[str]], bool], strong: Sequence[Stage]
-) -> list[str]:
-    count = len(strong) if not meets([]) else 0
-    while not meets(order[:count]):
-        count = 2 * count + 2
-    return order[:count]
-
-
-def _pruned(kept: list[str], meets: Callable[[Sequence[str]], bool]) -> list[str]:
-    """Drops from the least suspected end, in growing strides, until no single node can go."""
-    while True:
-        before, end, stride = len(kept), len(kept), 1
-        while end:
-            first = max(end - stride, 0)
-            if meets(kept[:first] + kept[end:]):
-                kept, end, stride = kept[:first] + kept[end:], first, stride * 2
-            elif end - first > 1:
-                stride = max((end - first) // 4, 1)
-            else:
-                end = first
-        if len(kept) == before:
-            return kept
+def _linked(stages: Sequence[Stage], unstorable: set[str]) -> list[Names]:
+    """Groups the stages between which a value passes that storage cannot hold."""
+    group_of = {stage.node: [stage] for stage in stages}
+    for stage in stages:
+        for value in stage.region.inputs:
+            ours, theirs = group_of[stage.node], group_of.get(value.producer() or stage.node)
+            if value.name in unstorable and theirs and theirs is not ours:
+                theirs += ours
+                group_of.update({member.node: theirs for member in ours})
+    groups = {id(group): group for group in group_of.values()}
+    return [Names(stage.name for stage in group) for group in groups.values()]

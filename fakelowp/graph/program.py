@@ -49,15 +49,19 @@ class Program:
         self._steps.reverse()
 
     @ieee_defaults
-    def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
+    def views(self, feeds: Mapping[str, Array]) -> list[Array]:
+        """The outputs, which may share memory with feeds, constants and each other."""
         values = dict(feeds)
         for step, finished in self._steps:
             values.update(step.execute(values))
             for name in finished:
                 del values[name]
+        return [values[output] if isinstance(output, str) else output for output in self._outputs]
+
+    def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         taken = list(feeds.values())
-        for output in self._outputs:
-            taken.append(_own(values[output] if isinstance(output, str) else output, taken))
+        for result in self.views(feeds):
+            taken.append(_own(result, taken))
         return taken[len(feeds) :]
 
 

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from fakelowp._messages import unknown
@@ -82,33 +84,37 @@ def build_program(
 def region_step(region: Region, model: ir.Model, placement: Placement, host_kernels: str) -> Step:
     if (target := region.target) is None:
         return host_step(region, model.opset_imports, get_kernels(host_kernels))
-    backend = target.backend
-    if isinstance(backend, KernelBackend):
+    inputs, outputs = list(map(name_of, region.feeds)), list(map(name_of, region.outputs))
+    if isinstance(target.backend, KernelBackend):
         # What its compile() does, without copying every weight into a ModelProto and back.
-        kernels = get_kernels(backend.name)
+        kernels = get_kernels(target.backend.name)
         runner: Runner = compile_nodes(
             region.nodes, region.outputs, kernels, target.profile, placement.keep_fp32
-        )
+        ).views
     else:
-        runner = backend.compile(region.to_model(model.opset_imports), target.profile)
-    inputs, outputs = list(map(name_of, region.feeds)), list(map(name_of, region.outputs))
-    tensors = [not isinstance(v.type, ir.SequenceType | ir.OptionalType) for v in region.outputs]
+        compiled = target.backend.compile(region.to_model(model.opset_imports), target.profile)
+        runner = partial(_run_foreign, target.backend.name, compiled, region.outputs)
+    return Step(lambda *values: runner(dict(zip(inputs, values, strict=True))), inputs, outputs)
 
-    def run(*values: Array) -> list[Array]:
-        results = runner(dict(zip(inputs, values, strict=True)))
-        if not isinstance(results, list | tuple) or len(results) != len(outputs):
-            found = (
-                f"{len(results)} values"
-                if isinstance(results, list | tuple)
-                else type(results).__name__
-            )
-            raise TypeError(
-                f"the backend {backend.name!r} returned {found};"
-                f" it must return a list for {outputs}"
-            )
-        return [
-            to_numpy(x, name) if is_tensor else x
-            for x, name, is_tensor in zip(results, outputs, tensors, strict=True)
-        ]
 
-    return Step(run, inputs, outputs)
+def _run_foreign(
+    backend: str, compiled: Runner, outputs: Sequence[ir.Value], feeds: Mapping[str, Array]
+) -> list[Array]:
+    """Another's backend gets contiguous arrays, and what it returns is checked."""
+    results = compiled(
+        {
+            name: np.require(x, requirements="C") if isinstance(x, np.ndarray) else x
+            for name, x in feeds.items()
+        }
+    )
+    is_list = isinstance(results, list | tuple)
+    if not is_list or len(results) != len(outputs):
+        found = f"{len(results)} values" if is_list else type(results).__name__
+        raise TypeError(
+            f"the backend {backend!r} returned {found};"
+            f" it must return a list for {list(map(name_of, outputs))}"
+        )
+    return [
+        x if isinstance(v.type, ir.SequenceType | ir.OptionalType) else to_numpy(x, name_of(v))
+        for x, v in zip(results, outputs, strict=True)
+    ]

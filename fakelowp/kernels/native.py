@@ -214,3 +214,8 @@ def pool_rows(bags: Bags, pooling: Pooling, read: Narrowing, flush_subnormals: b
         flush_subnormals,
     )
     return out
+
+
+def distance(found: Floats, wanted: Floats) -> tuple[float, float]:
+    """The largest difference, and the largest finite magnitude wanted. NaN equals NaN."""
+    return _native.distance(np.ascontiguousarray(found), np.ascontiguousarray(wanted))
