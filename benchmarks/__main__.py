@@ -12,6 +12,8 @@ from fakelowp import _native
 
 SUITES = {
     "matmul": arithmetic.matmul,
+    "decoding": arithmetic.decoding,
+    "overhead": arithmetic.overhead,
     "round": arithmetic.rounding,
     "threads": arithmetic.threads,
     "nnpi": nnpi.races,

@@ -1,10 +1,13 @@
 """fl.matmul and fl.round on unrounded float32 inputs."""
 
-from collections.abc import Iterator
+import statistics
+import timeit
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 
 import numpy as np
+import onnx
 
 import fakelowp as fl
 from benchmarks.harness import Race, normal
@@ -33,6 +36,35 @@ def matmul() -> Iterator[Race]:
         )
     yield matmul_race("fp16-acc16", 512, 512, 512, 10)
     yield matmul_race("bf16-acc16", 512, 512, 512, None)
+
+
+def decoding() -> Iterator[Race]:
+    """One row against weights that a Session has packed, and against plain ones."""
+    for profile, (k, n) in product(
+        ("fp16-acc32", "bf16-acc32"), [(1024, 1024), (4096, 4096), (4096, 11008)]
+    ):
+        x, weights = normal(1, k), normal(k, n)
+        model = onnx.parser.parse_model(
+            '<ir_version: 10, opset_import: ["" : 21]>'
+            f" layer (float[1, {k}] x) => (float[1, {n}] y) {{ y = MatMul(x, w) }}"
+        )
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+        ours = partial(fl.Session(model, profile=profile).run, None, {"x": x})
+        peer = partial(np.matmul, x, weights)
+        yield Race(f"{profile} 1x{k}x{n}, packed", ours, "NumPy float32", peer, 1.2)
+    yield matmul_race("fp16-acc32", 1, 4096, 4096, None)
+
+
+def overhead() -> Iterator[Race]:
+    a = normal(8, 8)
+
+    def microseconds(function: Callable[..., object]) -> float:
+        return 1e3 * statistics.median(
+            timeit.repeat(partial(function, a, a), number=1000, repeat=21)
+        )
+
+    ours, peer = partial(microseconds, fl.matmul), partial(microseconds, np.matmul)
+    yield Race("8x8 fl.matmul, in µs (at most 20)", ours, "NumPy float32", peer, timed=False)
 
 
 def rounding() -> Iterator[Race]:

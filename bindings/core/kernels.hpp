@@ -22,11 +22,14 @@ struct RoundCall {
   std::uint64_t seed;
 };
 
+enum class Encoding { float32, half, bfloat };
+
 // A right-hand operand, rounded and laid out for the instruction set that packed it.
 struct Packed {
   const Kernels* kernels;
   Index depth;
   Index columns;
+  Encoding encoding;  // The narrowest that holds the rounded values.
   Buffer panels;
 };
 

@@ -83,16 +83,40 @@ struct ExactStep {
     return abs(plain) < kInfinity ? to_odd(sum, error) : plain;
   }
 
+  // Sums in float64, and says whether that was exact.
+  FAKELOWP_INLINE bool plain_sum(const Slab& slab, int vector, Wide& sum) const {
+#if defined(__AVX512F__)
+    Wide below = sum;  // The exact sum lies between the two.
+    for (int k = 0; k < block; ++k) {
+      const Wide b = widen(slab.b[k][vector]);
+      const F64 a = splat<F64>(slab.a[k]);
+      sum = each(
+          [a](F64 x, F64 c) -> F64 {
+            return _mm512_fmadd_round_pd(a, x, c, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC);
+          },
+          b, sum);
+      below = each(
+          [a](F64 x, F64 c) -> F64 {
+            return _mm512_fmadd_round_pd(a, x, c, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+          },
+          b, below);
+    }
+    return !any((I32)((below.low < sum.low) | (below.high < sum.high)));
+#else
+    I64 inexact{};
+    for (int k = 0; k < block; ++k) {
+      const Wide product = slab.product(k, vector);
+      inexact |= (abs(add_with_error(sum.low, product.low)) > 0) |
+                 (abs(add_with_error(sum.high, product.high)) > 0);
+    }
+    return !any((I32)inexact);
+#endif
+  }
+
   FAKELOWP_INLINE void operator()(const Slab& slab, Row& sums) const {
     for (int j = 0; j < slab.vectors; ++j) {
       Wide sum = widen(sums[j]);
-      I64 inexact{};
-      for (int k = 0; k < block; ++k) {
-        const Wide product = slab.product(k, j);
-        inexact |= (abs(add_with_error(sum.low, product.low)) > 0) |
-                   (abs(add_with_error(sum.high, product.high)) > 0);
-      }
-      if (any((I32)inexact)) [[unlikely]] {
+      if (!plain_sum(slab, j, sum)) [[unlikely]] {
         F64 low[kLongestBlock + 1], high[kLongestBlock + 1];
         low[0] = widen(sums[j]).low, high[0] = widen(sums[j]).high;
         for (int k = 0; k < block; ++k) {

@@ -74,14 +74,14 @@ struct Slab {
     }
   }
 
-  // Sums trunc(product * scale) in int32. The products must be exact in float32.
-  template <class Order>
+  // Sums trunc(product * 2^kLift * scale) in int32. The lifted products must be exact in float32.
+  template <int kLift = 0, class Order>
   FAKELOWP_INLINE void quick_sums(int count, Order order, const Row& scales, RowOfInts& out) const {
     U32 sums[kTileVectors] = {};
 #pragma GCC unroll 4
     for (int i = 0; i < count; ++i) {
       const int k = order(i);
-      const F32 left = splat(a[k]);
+      const F32 left = kLift ? splat(a[k]) * power_of_two<float>(kLift) : splat(a[k]);
       for (int j = 0; j < kTileVectors; ++j) sums[j] += (U32)to_int(left * b[k][j] * scales[j]);
     }
     for (int j = 0; j < kTileVectors; ++j) out[j] = (I32)sums[j];

@@ -143,11 +143,11 @@ Advance choose_chain(const DotCall& call) {
            is(unit.accumulator) && unit.product.overflow == kInfinity &&
            unit.accumulator.overflow == kInfinity;
   };
+  if (is_fused_in_float32(unit)) return advance<FusedStep>;
   if (kConvertsHalves && unit.flush_products && all_are(is_half)) {
     return unit.flush_sums ? advance<FlushingHalfStep<true>> : advance<FlushingHalfStep<false>>;
   }
   if (unit.flush_products || unit.flush_sums) return advance<GeneralStep>;
-  if (unit.fused && is_float32(unit.accumulator)) return advance<FusedStep>;
   if (kConvertsHalves && all_are(is_half)) return advance<HalfStep>;
   return all_are(is_bfloat) ? advance<BfloatStep> : advance<GeneralStep>;
 }

@@ -146,7 +146,7 @@ class Bags {
       return (sums + f.scale * entries) + f.bias;
     } else if constexpr (kPooling == nnpi) {
       const F32 quick = mac_in_range(f.scale, entries, mac_in_range(f.bias, f.weight, sums));
-      if (!any(~(abs(quick) < kInfinity))) return quick;
+      if (!any(~(abs(quick) < kInfinity))) return quick + 0;
       return mac(f.scale, entries, mac(f.bias, f.weight, sums));
     } else {
       return round_(sums + round_(round_(f.scale * entries) + f.bias));

@@ -3,11 +3,11 @@
 #include "core/threads.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/entry_points.hpp"
+#include "kernels/packed.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
-constexpr Index kProductsPerTask = 1 << 20;  // Less than this is not worth waking a thread for.
 constexpr Index kTasksPerThread = 2;
 
 struct Range {
@@ -44,8 +44,7 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
     block.from_zero = k == 0 && !call.accumulate;
     block.write = k + stride >= call.depth ? &write : nullptr;
     if (call.packed) {
-      block.panel_stride = call.depth * kPanelColumns;
-      block.b = call.packed->panels.as<float>() + columns.begin * call.depth + k * kPanelColumns;
+      unpack(*call.packed, columns.begin, block_b, block);
     } else {
       block.panel_stride = (block.depth + 1) * kPanelColumns;
       block.b = block_b;
@@ -92,6 +91,7 @@ void dot(const DotCall& call) {
   const Advance advance = choose(call);
   const Index items = call.batch.size();
   if (items == 0 || call.rows == 0 || call.columns == 0) return;
+  if (is_thin(call)) return thin_dot(call);
 
   // Strips of equal width; rows are split only to occupy threads, as each part packs B again.
   const Index width =
@@ -113,17 +113,6 @@ void dot(const DotCall& call) {
                    {column, std::min(column + width, call.columns)});
         }
       });
-}
-
-Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
-  const Index size = round_up(columns, kPanelColumns) * depth;
-  Packed packed{&kKernels, depth, columns, Buffer(sizeof(float) * size)};
-  parallel_ranges(columns, kBlockColumns, [&](Index begin, Index end) {
-    copy_rounded(b.at(0, begin), depth, end - begin, Narrower(read),
-                 {packed.panels.as<float>() + begin * depth, kPanelColumns, kPanelColumns,
-                  depth * kPanelColumns});
-  });
-  return packed;
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

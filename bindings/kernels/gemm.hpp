@@ -17,6 +17,8 @@ constexpr Index kBlockRows = 48;
 constexpr Index kBlockColumns = kLanes == 16 ? 256 : 128;
 constexpr Index kRowStrideA = kBlockDepth + 16;  // Not a power of two: rows would share L1 sets.
 
+constexpr Index kProductsPerTask = 1 << 20;  // Less than this is not worth waking a thread for.
+
 // Rounded operands, and the outputs that they advance.
 struct Block {
   const float* a;  // [rows][kRowStrideA], padded with +0 to whole blocks of the unit
@@ -55,10 +57,18 @@ struct Block {
   void store_tile(const F32* sums, int tile_rows, int vectors) const;
 };
 
+constexpr bool is_fused_in_float32(const Chain& unit) {
+  return unit.fused && is_float32(unit.accumulator) && !unit.flush_products && !unit.flush_sums;
+}
+
 using Advance = void (*)(const DotCall&, const Block&);
 
 Advance choose_chain(const DotCall& call);
 Advance choose_nvidia(const MatrixUnit& unit);
 Advance choose_amd(const MatrixUnit& unit);
+
+// With so few rows, copying B into blocks would cost more than the products.
+bool is_thin(const DotCall& call);
+void thin_dot(const DotCall& call);
 
 }  // namespace fakelowp::FAKELOWP_ISA

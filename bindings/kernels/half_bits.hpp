@@ -7,6 +7,11 @@ namespace fakelowp::FAKELOWP_ISA {
 
 constexpr Narrowing kHalf{10, -14, 65504, kInfinity, true};
 
+FAKELOWP_INLINE F32 half(F32 x) {
+  if constexpr (kConvertsHalves) return through_half(x);
+  return Narrower(kHalf)(x);
+}
+
 // One narrow unsigned integer per lane.
 template <class Narrow>
 FAKELOWP_INLINE I32 load_extended(const void* from) {
@@ -28,6 +33,18 @@ FAKELOWP_INLINE F32 from_half_bits(I32 bits) {
   const I32 normal = (magnitude << 13) + (magnitude < 0x7C00 ? splat<I32>(112 << 23) : 224 << 23);
   return with_sign_of(magnitude < 0x400 ? to_float(magnitude) * 0x1p-24f : (F32)normal,
                       (F32)((U32)bits << 16));
+}
+
+FAKELOWP_INLINE F32 load_halves(const std::uint16_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  return from_half_bits(load_extended<std::uint16_t>(from));
+#endif
 }
 
 // Rounds to nearest-even. NaN keeps its sign.

@@ -6,11 +6,6 @@
 
 namespace fakelowp::FAKELOWP_ISA {
 
-FAKELOWP_INLINE F32 half(F32 x) {
-  if constexpr (kConvertsHalves) return through_half(x);
-  return Narrower(kHalf)(x);
-}
-
 // To fp16, with overflow limited to `limit`, which is 65504 or infinity.
 struct Clamped {
   float limit;
@@ -38,14 +33,14 @@ FAKELOWP_INLINE Wide mac(Wide a, Wide b, Wide c) {
 
 FAKELOWP_INLINE F32 mac(F32 a, F32 b, F32 c) { return to_float(mac(widen(a), widen(b), widen(c))); }
 
-// mac for fp16 operands, as long as the result is within fp16's range; beyond, it may be infinite.
+// mac for fp16 operands, except that it may give -0, and infinity beyond fp16's range.
 FAKELOWP_INLINE F32 mac_in_range(F32 a, F32 b, F32 c) {
 #if defined(__AVX512F__)
   // Of the two roundings, the odd one stands in for the exact value.
   const F32 below = _mm512_fmadd_round_ps(a, b, c, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   const F32 above = _mm512_fmadd_round_ps(a, b, c, _MM_FROUND_TO_POS_INF | _MM_FROUND_NO_EXC);
   const __mmask16 odd = _mm512_test_epi32_mask((__m512i)below, _mm512_set1_epi32(1));
-  return through_half(_mm512_mask_mov_ps(above, odd, below)) + 0;
+  return through_half(_mm512_mask_mov_ps(above, odd, below));
 #else
   return mac(a, b, c);
 #endif

@@ -1,5 +1,6 @@
 // NVIDIA's units: align a block's terms to the largest, truncate each, and add.
 #include "kernels/blocks.hpp"
+#include "kernels/half_bits.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
@@ -57,82 +58,163 @@ struct Aligner {
 struct GeneralStep : Aligner {
   explicit GeneralStep(const MatrixUnit& unit) : Aligner{unit} {}
 
-  template <class Order>
-  void advance(const Slab& slab, int count, Order order, Row& sums) const {
+  template <class Order = Consecutive>
+  void operator()(const Slab& slab, Row& sums, Order order = {}) const {
     RowOfInts weights;
-    slab.largest_weights(count, order, weights);
+    slab.largest_weights(unit.block, order, weights);
     for (int j = 0; j < slab.vectors; ++j)
-      sums[j] = sum(slab, count, order, j, weights[j], sums[j]);
-  }
-
-  void operator()(const Slab& slab, Row& sums) const {
-    advance(slab, unit.block, Consecutive{}, sums);
+      sums[j] = sum(slab, unit.block, order, j, weights[j], sums[j]);
   }
 };
 
-// In float32 and int32, for truncation to float32's range. A vector that this cannot do is redone.
-template <int kBlock>
+// An ending rounds a sum of whole steps, each 2^exponent, to the unit's result.
+
+// Toward zero, with float32's range.
+struct Truncating {
+  static constexpr bool kReachesSubnormals = true;
+  explicit Truncating(const Narrowing& to)
+      : kept_bits(~0u << (23 - to.mantissa_bits)), mantissa_bits(to.mantissa_bits) {}
+
+  static FAKELOWP_INLINE I32 weight(F32 c) { return exponent_of(c); }
+
+  // The steps are 2^kLift times too large.
+  template <int kLift>
+  FAKELOWP_INLINE F32 round(I32 steps, I32 exponent) const {
+    const F32 x = (F32)((U32)to_float_toward_zero(steps) & kept_bits) * float_power(exponent);
+    if constexpr (kLift == 0) return x;
+    const float grid = power_of_two<float>(kLift - 126 - mantissa_bits);
+    const I32 subnormal = abs(x) < power_of_two<float>(kLift - 126);
+    const F32 on_grid = to_float(to_int((subnormal ? x : F32{}) * (1 / grid))) * grid;
+    return (subnormal ? on_grid : x) * power_of_two<float>(-kLift);
+  }
+
+  std::uint32_t kept_bits;
+  int mantissa_bits;
+};
+
+// To the nearest fp16, by way of float32 rounded to odd.
+struct ToHalf {
+  static constexpr bool kReachesSubnormals = false;
+  explicit ToHalf(const Narrowing&) {}
+
+  static FAKELOWP_INLINE I32 weight(F32 c) {
+    return c == 0 ? kZeroWeight : at_least(exponent_of(c), splat<I32>(-14));
+  }
+
+  template <int kLift>
+  FAKELOWP_INLINE F32 round(I32 steps, I32 exponent) const {
+    const F32 inward = to_float_toward_zero(steps);
+    const F32 odd = to_int(inward) == steps ? inward : (F32)((U32)inward | 1);
+    return half(odd * float_power(exponent)) + 0;
+  }
+};
+
+// In float32 and int32. A vector that this cannot do is redone. A block whose sum could wrap
+// around unnoticed is summed in two parts.
+template <int kBlock, class Ending, int kParts = 1>
 struct QuickStep : Aligner {
-  static constexpr int kRoomForC = (1u << 31) - (1u << 28);
+  static constexpr std::uint32_t kRoom = ((1u << 31) - (1u << 28)) / kParts;  // The rest is for c.
+  static constexpr int kFaintLift = 64;  // Brings bf16's subnormals within the quick range.
 
-  explicit QuickStep(const MatrixUnit& unit)
-      : Aligner{unit},
-        lowest(std::max(unit.exponent_floor, kLowestQuick)),
-        kept_bits(~0u << (23 - unit.result.mantissa_bits)) {}
+  explicit QuickStep(const MatrixUnit& unit) : Aligner{unit}, ending(unit.result) {}
 
-  FAKELOWP_INLINE void operator()(const Slab& slab, Row& sums) const {
-    RowOfInts weights, exponents, steps;
+  template <class Order = Consecutive>
+  FAKELOWP_INLINE void operator()(const Slab& slab, Row& sums, Order order = {}) const {
+    RowOfInts weights;
+    slab.largest_weights(kBlock, order, weights);
+    advance<0>(slab, order, weights, sums);
+  }
+
+  template <int kLift, class Order>
+  FAKELOWP_INLINE void advance(const Slab& slab, Order order, const RowOfInts& weights,
+                               Row& sums) const {
+    const I32 lowest = splat<I32>(std::max(unit.exponent_floor + kLift, kLowestQuick));
+    RowOfInts exponents, hard, steps{};
     Row scales, results;
     I32 unusual{};
-    slab.largest_weights(kBlock, Consecutive{}, weights);
     for (int j = 0; j < kTileVectors; ++j) {
-      const I32 largest = at_least(weights[j], exponent_of(sums[j]));
-      unusual |= outside_quick_range(largest);
-      exponents[j] = at_least(largest, splat<I32>(lowest));
-      scales[j] = float_power(unit.alignment_bits - exponents[j]);
+      const I32 own = kLift ? weight_of(sums[j], -126) : Ending::weight(sums[j]);
+      I32 largest = at_least(weights[j], own) + kLift;
+      if constexpr (kLift) largest = at_least(largest, splat<I32>(unit.exponent_floor + kLift));
+      unusual |= hard[j] = outside_quick_range(largest);
+      exponents[j] = at_least(largest, lowest) - unit.alignment_bits;
+      scales[j] = float_power(-exponents[j]);
     }
-    slab.quick_sums(kBlock, Consecutive{}, scales, steps);
+    if constexpr (Ending::kReachesSubnormals && kLift == 0) {
+      if (any(unusual) && lifted(slab, order, weights, sums)) [[unlikely]]
+        return;
+    }
+    for (int first = 0; first < kBlock; first += kBlock / kParts) {
+      RowOfInts part;
+      slab.quick_sums<kLift>(
+          kBlock / kParts, [=](int i) { return order(first + i); }, scales, part);
+      for (int j = 0; j < kTileVectors; ++j) {
+        unusual |= hard[j] |= (U32)part[j] + kRoom > 2 * kRoom;
+        steps[j] = (I32)((U32)steps[j] + (U32)part[j]);
+      }
+    }
     for (int j = 0; j < kTileVectors; ++j) {
-      unusual |= crowded(steps[j]);
-      const F32 total =
-          to_float_toward_zero((I32)((U32)steps[j] + (U32)to_int(sums[j] * scales[j])));
-      results[j] = (F32)((U32)total & kept_bits) * float_power(exponents[j] - unit.alignment_bits);
+      const F32 c = kLift ? sums[j] * power_of_two<float>(kLift) : sums[j];
+      const I32 total = (I32)((U32)steps[j] + (U32)to_int(c * scales[j]));
+      results[j] = ending.template round<kLift>(total, exponents[j]);
     }
     if (any(unusual)) [[unlikely]] {
       for (int j = 0; j < kTileVectors; ++j)
-        results[j] = mended(slab, j, weights[j], steps[j], sums[j], results[j]);
+        results[j] = mended(slab, order, j, weights[j], hard[j], sums[j], results[j]);
     }
     for (int j = 0; j < kTileVectors; ++j) sums[j] = results[j];
   }
 
-  static FAKELOWP_INLINE I32 crowded(I32 steps) { return (U32)steps + kRoomForC > 2u * kRoomForC; }
+  // Does the block with A scaled up, if some sums are too faint for float32 and A has the room.
+  template <class Order>
+  FAKELOWP_INLINE bool lifted(const Slab& slab, Order order, const RowOfInts& weights,
+                              Row& sums) const {
+    I32 faint{};
+    for (int j = 0; j < kTileVectors; ++j) {
+      faint |= (at_least(weights[j], exponent_of(sums[j])) < kLowestQuick) & (weights[j] > kNoTerm);
+    }
+    if (!any(faint)) return false;
+    for (int k = 0; k <= order(kBlock - 1); k += kLanes) {
+      const F32 a = load_first(slab.a + k, order(kBlock - 1) + 1 - k);
+      if (any(abs(a) >= power_of_two<float>(128 - kFaintLift))) return false;
+    }
+    advance<kFaintLift>(slab, order, weights, sums);
+    return true;
+  }
 
   // Sums that are all zero, or already not finite, need no second pass.
-  FAKELOWP_INLINE F32 mended(const Slab& slab, int vector, I32 weight, I32 steps, F32 c,
+  template <class Order>
+  FAKELOWP_INLINE F32 mended(const Slab& slab, Order order, int vector, I32 weight, I32 hard, F32 c,
                              F32 result) const {
     const I32 finite = abs(c) < kInfinity, empty = (weight < kNoTerm) & (c == 0);
-    const I32 hard = outside_quick_range(at_least(weight, exponent_of(c))) | crowded(steps);
     if (any((hard & finite & ~empty) | (weight > kHighestQuick))) {
-      return sum(slab, kBlock, Consecutive{}, vector, weight, c);
+      return sum(slab, kBlock, order, vector, weight, c);
     }
     return finite ? result : c;
   }
 
-  int lowest;
-  std::uint32_t kept_bits;
+  Ending ending;
 };
 
-struct WidenedStep : GeneralStep {
-  using GeneralStep::GeneralStep;
+// Two chained steps, each over half of the block, whose result is then added to c.
+template <class Step>
+struct WidenedStep {
+  static MatrixUnit halved(MatrixUnit unit) {
+    unit.block /= 2;
+    return unit;
+  }
+  explicit WidenedStep(const MatrixUnit& unit) : step(halved(unit)), narrow(unit.result) {}
 
   void operator()(const Slab& slab, Row& sums) const {
     Row products{};
     for (const int first : {0, 2}) {
-      advance(slab, unit.block / 2, [first](int i) { return first + i / 2 * 4 + i % 2; }, products);
+      step(slab, products, [first](int i) { return first + i / 2 * 4 + i % 2; });
     }
-    const Narrower narrow(unit.result);
     for (int j = 0; j < slab.vectors; ++j) sums[j] = narrow(products[j] + sums[j]);
   }
+
+  Step step;
+  Narrower narrow;
 };
 
 struct ScaledStep : Aligner {
@@ -190,22 +272,42 @@ struct ScaledStep : Aligner {
   }
 };
 
+bool fits_int32(int terms, const MatrixUnit& unit) {
+  return unit.alignment_bits <= 26 &&
+         (std::int64_t{4} * terms << unit.alignment_bits) <= std::int64_t{1} << 31;
+}
+
+// Null unless there is a quick step for the unit.
+template <class Ending>
+Advance choose_quick(const MatrixUnit& unit) {
+  if (unit.family == Family::widened) {
+    return unit.block == 32 && fits_int32(16, unit)
+               ? advance_by_blocks<WidenedStep<QuickStep<16, Ending>>>
+               : nullptr;
+  }
+  if (!fits_int32(unit.block, unit)) {
+    return unit.block == 32 && fits_int32(16, unit) ? advance_by_blocks<QuickStep<32, Ending, 2>>
+                                                    : nullptr;
+  }
+  if (unit.block == 4) return advance_by_blocks<QuickStep<4, Ending>>;
+  if (unit.block == 8) return advance_by_blocks<QuickStep<8, Ending>>;
+  if (unit.block == 16) return advance_by_blocks<QuickStep<16, Ending>>;
+  return unit.block == 32 ? advance_by_blocks<QuickStep<32, Ending>> : nullptr;
+}
+
 }  // namespace
 
 Advance choose_nvidia(const MatrixUnit& unit) {
-  if (unit.family == Family::widened) return advance_by_blocks<WidenedStep>;
   if (unit.scale_block) return advance_by_blocks<ScaledStep>;
-  const bool fits_int32 = unit.alignment_bits <= 26 &&
-                          (std::int64_t{4} * unit.block << unit.alignment_bits) <= std::int64_t{1}
-                                                                                       << 31;
-  if (fits_int32 && unit.toward_zero && unit.result.min_exponent == -126 &&
-      unit.exponent_floor <= 0) {
-    if (unit.block == 4) return advance_by_blocks<QuickStep<4>>;
-    if (unit.block == 8) return advance_by_blocks<QuickStep<8>>;
-    if (unit.block == 16) return advance_by_blocks<QuickStep<16>>;
-    if (unit.block == 32) return advance_by_blocks<QuickStep<32>>;
+  Advance quick = nullptr;
+  if (unit.exponent_floor <= 0 && unit.toward_zero && unit.result.min_exponent == -126) {
+    quick = choose_quick<Truncating>(unit);
+  } else if (unit.exponent_floor <= 0 && !unit.toward_zero && is_half(unit.result)) {
+    quick = choose_quick<ToHalf>(unit);
   }
-  return advance_by_blocks<GeneralStep>;
+  if (quick) return quick;
+  return unit.family == Family::widened ? advance_by_blocks<WidenedStep<GeneralStep>>
+                                        : advance_by_blocks<GeneralStep>;
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -101,6 +101,7 @@ void bind_settings(nb::module_& m) {
 }  // namespace fakelowp
 
 NB_MODULE(_native, m) {
+  nanobind::set_leak_warnings(false);  // Whatever a program still holds at exit would count.
   fakelowp::bind_records(m);
   fakelowp::bind_kernels(m);
   fakelowp::bind_dot(m);

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
@@ -91,11 +92,18 @@ class Stage:
     def baseline(self) -> Step:
         return self.compiled(self.native(self.run.settings.baseline))
 
+    def release(self) -> None:
+        """Frees the compiled steps, with their packed weights."""
+        for name in "tested", "baseline":
+            vars(self).pop(name, None)
+
 
 class ComparisonRun:
     def __init__(self, settings: Settings, loaded: ir.Model | None = None) -> None:
         self.settings = settings
         self.model = load_model(settings.model) if loaded is None else loaded
+        for value in self.model.graph.initializers.values():  # Each read of a proto copies it.
+            value.const_value = ir.Tensor(np.asarray(constant_of(value)), name=value.name)
         self.placement = place(
             self.model,
             settings.profile,

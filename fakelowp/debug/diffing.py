@@ -50,7 +50,9 @@ def diff(
     run = open_run(model, profile, against, backend, keep_fp32)
     settings = run.settings
     tolerance = tolerance_for(settings.profile, settings.baseline, rtol, atol)
-    surveys = each(partial(survey, run), batches, executor, progress, "surveying")
+    surveys = each(
+        partial(survey, run, last=len(batches) == 1), batches, executor, progress, "surveying"
+    )
     excess, worst, batch = -1.0, Survey(), batches[0]
     nodes: list[NodeError] = []
     for given, result in zip(batches, surveys, strict=True):

@@ -77,8 +77,11 @@ def source_name(value: ir.Value) -> str:
 
 
 @ieee_defaults
-def survey(run: ComparisonRun, feeds: Mapping[str, ArrayLike], thorough: bool = False) -> Survey:
-    """Only a `thorough` one looks for harm to a tensor's small elements."""
+def survey(
+    run: ComparisonRun, feeds: Mapping[str, ArrayLike], thorough: bool = False, last: bool = False
+) -> Survey:
+    """Only a `thorough` one looks for harm to a tensor's small elements. The `last` one
+    frees what it compiles as it goes."""
     surveyor = _Surveyor(run, thorough)
     baseline = run.start(feeds)
     tested = dict(baseline)
@@ -87,6 +90,8 @@ def survey(run: ComparisonRun, feeds: Mapping[str, ArrayLike], thorough: bool = 
         surveyor.inspect(stage, baseline, wanted, found)
         run.advance(stage, baseline, wanted)
         run.advance(stage, tested, found)
+        if last:
+            stage.release()
     surveyor.result.tested, surveyor.result.baseline = (
         {name: v[name] for name in run.output_names} for v in (tested, baseline)
     )

@@ -1,3 +1,5 @@
+import dataclasses
+
 import gmpy2
 import ml_dtypes
 import numpy as np
@@ -120,3 +122,28 @@ def test_blocking_packing_and_threads_move_no_bit(profile, isa, threads):
         threads(count)
         assert_same_bits(fl.matmul(a, b, profile=profile), alone)
         assert_same_bits(packed.run(None, {"a": a})[0], alone)
+
+
+@pytest.mark.parametrize("profile", ["fp32", "fp16-acc32", "bf16-acc32"])
+@pytest.mark.parametrize(("k", "n"), [(8203, 70), (35, 4203), (0, 5), (300, 1)])
+def test_a_few_rows_give_the_bits_that_they_have_among_many(profile, k, n, isa, threads):
+    a, b = normal(7, k), normal(k, n)
+    packed = fl.Session(parse("(float[m, k] a) => (y) { y = MatMul(a, b) }", b=b), profile=profile)
+    expected = fl.matmul(a, b, profile=profile)
+    for rows in 1, 2, 3, 4:
+        threads(rows)
+        assert_same_bits(packed.run(None, {"a": a[:rows]})[0], expected[:rows])
+        for layout in b, np.asfortranarray(b), np.stack([b, b]):
+            found = fl.matmul(a[:rows], layout, profile=profile)
+            assert_same_bits(found, np.broadcast_to(expected[:rows], found.shape))
+
+
+@pytest.mark.parametrize("profile", ["fp16-acc32", "bf16-acc16", "nnpi", "h100-e4m3", "a100-tf32"])
+def test_packing_keeps_every_kind_of_value(profile, rng, isa):
+    unsaturated = dataclasses.replace(fl.get_profile(profile), saturate_constants=False)
+    b = np.hstack([sample(rng, kind, (1, 40), unsaturated.unit.input) for kind in KINDS])
+    b = np.hstack([b, np.float32([[np.nan, np.inf, -np.inf]])])
+    model = parse("(float[m, k] a) => (y) { y = MatMul(a, b) }", b=b)
+    for a in np.ones((1, 1), np.float32), normal(9, 1):
+        found = fl.Session(model, profile=unsaturated).run(None, {"a": a})[0]
+        assert_same_bits(found, fl.matmul(a, b, profile=profile, backend="reference"))

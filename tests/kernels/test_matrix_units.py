@@ -182,6 +182,33 @@ def test_large_products_on_any_number_of_threads(unit, rng, threads):
         assert_same_bits(fl.mma(a, b, None, unit, **scales)[1, -3:, -20:], expected)
 
 
+@pytest.mark.parametrize(
+    "unit",
+    [
+        fl.matrix_unit("hopper", "bf16"),
+        fl.matrix_unit("ampere", "tf32"),
+        fl.AlignedSum("bf16", block=32, alignment_bits=25, exponent_floor=-200, result_bits=13),
+        fl.AlignedSum("bf16", block=8, alignment_bits=24, output="fp16"),
+    ],
+    ids=label,
+)
+def test_sums_of_every_magnitude(unit, rng, isa):
+    """Each row and each column has its own scale, so results pass through every exponent."""
+    rows, columns = rng.integers(-135, 70, (60, 1)), np.sort(rng.integers(-135, 40, 200))
+    a = np.ldexp(rng.standard_normal((60, 64)), rows)
+    b = np.ldexp(rng.standard_normal((64, 200)), columns)
+    c = np.ldexp(rng.standard_normal((60, 200)), rows + columns + rng.integers(-9, 9, (60, 1)))
+    for operands in (a, b, c), (abs(a), abs(b), None), (b.T, a.T, c.T):
+        assert_same_bits(fl.mma(*operands, unit), fl.mma(*operands, unit, backend="reference"))
+
+
+@pytest.mark.parametrize("output", ["fp32", "fp16"])
+def test_a_block_of_the_largest_significands_does_not_wrap_around(output, isa):
+    unit = fl.matrix_unit("blackwell", "e4m3", output)
+    a, b = np.tri(32, dtype=np.float32) * 1.875, np.full((32, 2), 1.875, np.float32) * f32(1, -1)
+    assert_same_bits(fl.mma(a, b, f32(1.5), unit), fl.round(a @ b + 1.5, output))
+
+
 SCALED = fl.matrix_unit("b200", "e4m3", scale="ue8m0")
 A = np.ones((2, 32), np.float32)
 
