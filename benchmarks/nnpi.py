@@ -34,10 +34,8 @@ def races() -> Iterator[Race]:
         )
 
     table, lengths = ops.quantize_rowwise(normal(100_000, 64)), np.full(2048, 40, np.int32)
-    indices, weights = (
-        np.random.default_rng(0).integers(0, len(table), lengths.sum()),
-        normal(2048 * 40),
-    )
+    indices = np.random.default_rng(0).integers(0, len(table), lengths.sum())
+    weights = normal(2048 * 40)
     look_up = partial(
         torch.ops.quantized.embedding_bag_byte_rowwise_offsets,
         *map(torch.from_numpy, (table, indices, np.arange(2048) * 40)),

@@ -4,12 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
-from fakelowp.arithmetic.fields import (
-    check_choice,
-    check_choices,
-    check_integer,
-    check_type,
-)
+from fakelowp.arithmetic.fields import check_choice, check_choices, check_integer, check_type
 from fakelowp.arithmetic.formats import FP16, Format, Narrowing, check_format
 from fakelowp.arithmetic.units import Unit, check_unit, scale_of
 

@@ -103,10 +103,8 @@ def _worse(a: NodeError, b: NodeError) -> NodeError:
 def _culprits(
     run: ComparisonRun, feeds: Feeds, tolerance: Tolerance, wanted: Values
 ) -> list[tuple[Suspect, float]]:
-    effect, thorough = (
-        Injector(run, feeds, wanted, tolerance).effect,
-        survey(run, feeds, thorough=True),
-    )
+    effect = Injector(run, feeds, wanted, tolerance).effect
+    thorough = survey(run, feeds, thorough=True)
     specific = worst_first(thorough.suspects, effect, _MOST_FINDINGS, floor=1)
 
     # What a subtraction lays bare is charged to it, and not to the roundings before it.

@@ -75,10 +75,8 @@ def explain(
         )
     if len(place) != len(shape) or not all(-n <= i < n for i, n in zip(place, shape, strict=True)):
         raise ValueError(f"the index {place} is not one of a product of shape {shape}")
-    rows, columns = (
-        a if a.ndim == 1 or b.ndim == 1 else a[..., :, None, :],
-        b if b.ndim == 1 else b.mT if a.ndim == 1 else b.mT[..., None, :, :],
-    )
+    rows = a if a.ndim == 1 or b.ndim == 1 else a[..., :, None, :]
+    columns = b if b.ndim == 1 else b.mT if a.ndim == 1 else b.mT[..., None, :, :]
     row, column = (
         reference.round(np.broadcast_to(x, (*shape, a.shape[-1]))[place], to)
         for x, to in zip((rows, columns), chosen.to_operands, strict=True)
@@ -88,11 +86,9 @@ def explain(
     for k in range(0, len(row), chosen.unit.block):
         left, right = row[k : k + chosen.unit.block], column[k : k + chosen.unit.block]
         added = sum(map(_exactly, np.multiply(left, right, dtype=np.float64).tolist()))
-        before, total = (
-            total.item(),
-            reference.dot(
-                left[None], right[:, None], total, chosen.unit, chosen.to_operands, FLOAT32
-            ),
+        before = total.item()
+        total = reference.dot(
+            left[None], right[:, None], total, chosen.unit, chosen.to_operands, FLOAT32
         )
         exact += added
         steps.append(

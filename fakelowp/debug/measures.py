@@ -74,10 +74,8 @@ class Tolerance(NamedTuple):
             return math.inf
         found, wanted = as_floats(found), as_floats(wanted)
         atol = self.rtol * largest_magnitude(wanted) if self.atol is None else self.atol
-        gaps, allowed = (
-            _gaps(found, wanted),
-            atol + self.rtol * np.where(np.isfinite(wanted), np.abs(wanted), 0),
-        )
+        gaps = _gaps(found, wanted)
+        allowed = atol + self.rtol * np.where(np.isfinite(wanted), np.abs(wanted), 0)
         return float((gaps / allowed).max(initial=0, where=gaps > 0))
 
     def __str__(self) -> str:

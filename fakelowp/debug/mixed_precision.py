@@ -27,11 +27,9 @@ def to_mixed_precision(
         raise ValueError(
             f"{profile} stores {profile.storage}; a model with casts needs fp16 or bf16"
         )
-    loaded, narrow, on = (
-        load_model(model),
-        _NARROW_TYPES[profile.storage],
-        Machine(reference, profile),
-    )
+    loaded = load_model(model)
+    narrow = _NARROW_TYPES[profile.storage]
+    on = Machine(reference, profile)
     graph, kept = loaded.graph, set(keep_fp32)
     mark_shape_arithmetic(graph)
     twins: dict[ir.Value, ir.Value] = {}  # The narrow form of a float32 value.

@@ -54,10 +54,8 @@ class Crafter(NamedTuple):
     def graded(self, count: int, depth: int) -> Probes:
         """A few terms of very different sizes, far from the ends of the range. Often the largest
         two cancel, which lays bare what survived of the others."""
-        top, rows = (
-            min(2 * self.input.max_exponent, self.output.max_exponent - 3, 24),
-            np.arange(count),
-        )
+        top = min(2 * self.input.max_exponent, self.output.max_exponent - 3, 24)
+        rows = np.arange(count)
         lowest = 2 * self.input.min_exponent
         exponents = np.maximum(top - self.rng.integers(0, 40, (count, depth)), lowest)
         first, second = self.rng.integers(0, depth, (2, count))

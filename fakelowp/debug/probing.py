@@ -99,10 +99,8 @@ def probe(
     input, output = get_format(input), get_format(output)
     if isinstance(function, str) or not callable(function):
         function, epilogue = black_box(function, input, output), True
-    craft, lab = (
-        Crafter(np.random.default_rng(seed), input, output),
-        _Lab(function, output, epilogue),
-    )
+    craft = Crafter(np.random.default_rng(seed), input, output)
+    lab = _Lab(function, output, epilogue)
 
     seeds = lab.survivors(_seeds(input, output, epilogue), craft.graded(1024, _SHORT))
     sized = lab.survivors(_each(_with_every_block, seeds), craft.graded(768, _LONG))

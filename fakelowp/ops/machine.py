@@ -9,15 +9,7 @@ import numpy as np
 
 from fakelowp.arithmetic.formats import FLOAT32, Narrowing
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.kernels.protocol import (
-    Array,
-    Binary,
-    Floats,
-    Kernels,
-    Packed,
-    Unary,
-    product_shape,
-)
+from fakelowp.kernels.protocol import Array, Binary, Floats, Kernels, Packed, Unary, product_shape
 from fakelowp.ops.terms import Term
 
 

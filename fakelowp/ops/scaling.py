@@ -76,10 +76,8 @@ def quantize_blocks(
     saturate; "up" is the smallest scale under which none does. For nvfp4 the rule, usually
     "nearest", rounds the ideal scale to e4m3. `x` is first divided by `tensor_scale`.
     """
-    kernels, layout = (
-        get_kernels(backend),
-        _BLOCK_FORMATS[one_of("block format", format, _BLOCK_FORMATS)],
-    )
+    kernels = get_kernels(backend)
+    layout = _BLOCK_FORMATS[one_of("block format", format, _BLOCK_FORMATS)]
     rule = one_of(
         "scale_rule", scale_rule, get_args(ScaleRule)[: 2 if layout.scale == "ue8m0" else 3]
     )

@@ -96,10 +96,8 @@ class Pair:
     def _distances(self, a: Array, b: Array) -> Array:
         if not self.floats:
             return np.asarray(np.abs(a.astype(object) - b.astype(object)).astype(np.float64))
-        (binade_a, steps_a), (binade_b, steps_b) = (
-            _position(a, self.format),
-            _position(b, self.format),
-        )
+        (binade_a, steps_a) = _position(a, self.format)
+        (binade_b, steps_b) = _position(b, self.format)
         distances = np.abs((binade_a - binade_b) + (steps_a - steps_b))
         return np.where(np.isfinite(a) & np.isfinite(b), distances, np.inf)
 

@@ -134,10 +134,8 @@ def verify(
         ]
         source = [f"--dim={axis}={size}" for axis, size in (sizes or {}).items()]
     else:
-        batches, source = (
-            [checked_feeds(trial.inputs, batch) for batch in as_batches(feeds)],
-            ["--inputs", "INPUTS"],
-        )
+        batches = [checked_feeds(trial.inputs, batch) for batch in as_batches(feeds)]
+        source = ["--inputs", "INPUTS"]
     work = partial(verifier.run_afresh, model) if executor else partial(verifier.run, trial)
     return verifier.report(
         model,

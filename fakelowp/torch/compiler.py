@@ -147,10 +147,8 @@ class _Plan:
         self._settings, self._report = settings, CompiledGraph(kind)
         graph = module.graph
         graph.eliminate_dead_code()
-        self._inputs, self._outputs = (
-            graph.find_nodes(op="placeholder"),
-            graph.output_node().args[0],
-        )
+        self._inputs = graph.find_nodes(op="placeholder")
+        self._outputs = graph.output_node().args[0]
         self._constants = {
             node: constant_of(module, node) for node in graph.nodes if node.op == "get_attr"
         }
@@ -266,10 +264,8 @@ def _kept(model: onnx.ModelProto, names: Sequence[str], kind: str) -> list[str]:
     wanted, kept, matched = {names} if isinstance(names, str) else set(names), [], set[str]()
     for node in model.graph.node if wanted else ():
         metadata = {entry.key: entry.value for entry in node.metadata_props}
-        aten, path = (
-            metadata.get(ATEN_OPERATOR, "").split("."),
-            metadata.get(MODULE_PATH, "").split("."),
-        )
+        aten = metadata.get(ATEN_OPERATOR, "").split(".")
+        path = metadata.get(MODULE_PATH, "").split(".")
         labels = {
             node.name,
             node.op_type,

@@ -131,10 +131,8 @@ def _follow(x: torch.Tensor, host: torch.Tensor) -> None:
 def _emulate(state: State, op: OpOverload, on_the_device: Any, on_the_host: Any) -> Any:
     """Host tensors with what the functional form of `op` returns; None if it is left to the CPU."""
     outs = {argument.name for argument in schema(op).arguments if argument.is_out}
-    args, kwargs = (
-        on_the_host[0],
-        {name: x for name, x in on_the_host[1].items() if name not in outs},
-    )
+    args = on_the_host[0]
+    kwargs = {name: x for name, x in on_the_host[1].items() if name not in outs}
     functional = _functional(op)
     if op.__name__.startswith("_index_put_impl"):
         functional, args = torch.ops.aten.index_put.default, args[:4]

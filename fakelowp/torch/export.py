@@ -245,11 +245,9 @@ def _translate(
             table
             | {op: f for op, f in decompositions().items() if not _private.schema(op).is_mutable}
         )
-    graph, stored, renamed = (
-        program.graph,
-        program.state_dict | program.constants,
-        iter(input_names),
-    )
+    graph = program.graph
+    stored = program.state_dict | program.constants
+    renamed = iter(input_names)
     for node in list(graph.nodes):
         if "_assert" in str(node.target):
             graph.erase_node(node)

@@ -168,10 +168,8 @@ BOUNDS = {"max_batch_size": 5, "max_seq_size": 200, "adjust_batch": True}
 )
 @cases(up_to(64), st.booleans())
 def test_quantized_look_up(bits, fp16, suffix, x, half_width, weighted):
-    name, inputs = (
-        f"SparseLengths{'Weighted' * weighted}SumFused{bits}BitRowwise",
-        bags(x, weighted),
-    )
+    name = f"SparseLengths{'Weighted' * weighted}SumFused{bits}BitRowwise"
+    inputs = bags(x, weighted)
     quantize = op(f"FloatToFused{bits}BitRowwiseQuantized", "data", "table")
     table = {"data": x(30, 2 * half_width, kind="uniform")}
     check(

@@ -96,14 +96,7 @@ def test_saved_models_run_and_offload(folder, suffix):
 def test_saved_models_convert_to_onnx(folder, cli, tmp_path):
     path = tmp_path / "m.onnx"
     assert (
-        cli(
-            "convert",
-            folder / "predict_net.pb",
-            "--init",
-            folder / "init_net.pb",
-            "-o",
-            path,
-        )[0]
+        cli("convert", folder / "predict_net.pb", "--init", folder / "init_net.pb", "-o", path)[0]
         == 0
     )
     onnx.checker.check_model(path, full_check=True)

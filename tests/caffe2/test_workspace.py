@@ -99,10 +99,8 @@ def test_bad_nets(proto, message):
 
 TABLE, LENGTHS = normal(5, 4), np.int32([1, 1])
 CODES = np.zeros((5, 12), np.uint8)
-LOOK_UP, WEIGHTED = (
-    "SparseLengthsSumFakeFP16",
-    "SparseLengthsWeightedSumFused8BitRowwiseFakeFP16NNPI",
-)
+LOOK_UP = "SparseLengthsSumFakeFP16"
+WEIGHTED = "SparseLengthsWeightedSumFused8BitRowwiseFakeFP16NNPI"
 
 
 @pytest.mark.parametrize(

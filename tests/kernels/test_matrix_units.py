@@ -105,11 +105,9 @@ def test_reference_matches_mmasim(arch, format, instruction):
     from mmasim.nv_ptx.sim import WGMMA
 
     dtype = torch.float16 if format == "fp16" else torch.bfloat16
-    a, bt, c = (
-        torch.from_numpy(normal(64, 16)).to(dtype),
-        torch.from_numpy(normal(8, 16)).to(dtype),
-        torch.from_numpy(normal(64, 8)),
-    )
+    a = torch.from_numpy(normal(64, 16)).to(dtype)
+    bt = torch.from_numpy(normal(8, 16)).to(dtype)
+    c = torch.from_numpy(normal(64, 8))
     expected = WGMMA(arch, instruction).dpa(a[:, None, :], bt[None], c)
     assert_same_bits(
         fl.mma(a, bt.T, c, fl.matrix_unit(arch, format), backend="reference"), expected

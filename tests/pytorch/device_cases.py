@@ -50,11 +50,9 @@ def test_a_small_mlp_trains(optimizer):
     model = torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ReLU(), torch.nn.Linear(16, 1)).to(
         "fakelowp"
     )
-    x, steps, losses = (
-        torch.randn(32, 4, device="fakelowp"),
-        optimizer(model.parameters(), 0.05),
-        [],
-    )
+    x = torch.randn(32, 4, device="fakelowp")
+    steps = optimizer(model.parameters(), 0.05)
+    losses = []
     for _ in range(60):
         steps.zero_grad()
         (loss := torch.nn.functional.mse_loss(model(x), x.sum(1, keepdim=True))).backward()
@@ -76,10 +74,8 @@ def test_a_small_mlp_trains(optimizer):
     ],
 )
 def test_gather(shape, dim, index, sparse):
-    (cpu, device), index = (
-        random_pair(torch.float32, shape, requires_grad=True),
-        torch.tensor(index).long(),
-    )
+    (cpu, device) = random_pair(torch.float32, shape, requires_grad=True)
+    index = torch.tensor(index).long()
     enable_device("fp16-acc32")
     actual, expected = (
         torch.gather(x, dim, index.to(x.device), sparse_grad=sparse) for x in (device, cpu)

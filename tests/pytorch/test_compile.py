@@ -25,10 +25,8 @@ def test_it_works_without_importing_anything():
 
 @pytest.mark.parametrize("name", PROGRAMS | FORWARD_ONLY)
 def test_results_and_gradients_match_eager(name):
-    program, x = (
-        (PROGRAMS | FORWARD_ONLY)[name],
-        torch.randn(2, 4, 6, 6, requires_grad=name in PROGRAMS),
-    )
+    program = (PROGRAMS | FORWARD_ONLY)[name]
+    x = torch.randn(2, 4, 6, 6, requires_grad=name in PROGRAMS)
     actual, expected = compiled(program)(x), program(x)
     assert_relatively_close(actual, expected, 1e-5)
     assert actual.stride() == expected.stride()

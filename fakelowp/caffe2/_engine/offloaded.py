@@ -64,10 +64,8 @@ class OffloadedGroup:
             name: shapes[name] for name in set(self._op.input) - unpadded(self._group.op)
         }
         self._adjusts = arguments["adjust_output_batch"].i
-        self._batch_size, self._nominal = (
-            arguments["max_batch_size"].i,
-            arguments["nominal_batch_idx"].i,
-        )
+        self._batch_size = arguments["max_batch_size"].i
+        self._nominal = arguments["nominal_batch_idx"].i
         self._merged = (
             "merge_fp32_inputs_into_fp16" in arguments
             and arguments["merge_fp32_inputs_into_fp16"].i

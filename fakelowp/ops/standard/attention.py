@@ -74,10 +74,8 @@ def attention(
     if past_key is not None:
         position = position + past_key.shape[2]
     elif lengths is not None:
-        position, visible = (
-            position + lengths.reshape(-1, 1, 1, 1) - queries,
-            key < lengths.reshape(-1, 1, 1, 1),
-        )
+        position = position + lengths.reshape(-1, 1, 1, 1) - queries
+        visible = key < lengths.reshape(-1, 1, 1, 1)
     if left_window_size >= 0:
         visible = visible & (key >= position - left_window_size)
     if is_causal or right_window_size >= 0:

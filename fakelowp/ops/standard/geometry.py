@@ -39,11 +39,9 @@ def lay_out(
     ceil_mode: int = 0,
 ) -> list[Axis]:
     rank = len(extents)
-    strides, dilations, pads = (
-        strides or [1] * rank,
-        dilations or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
+    strides = strides or [1] * rank
+    dilations = dilations or [1] * rank
+    pads = pads or [0] * 2 * rank
     if not rank or {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
         raise ValueError(f"the window's attributes do not fit an input with {rank} spatial axes")
     if min(*kernel, *strides, *dilations) < 1 or min(pads) < 0:

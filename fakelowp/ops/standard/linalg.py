@@ -28,10 +28,8 @@ def gemm_operands(
     if b.ndim != 2:
         raise ValueError("B must be a matrix; MatMul takes other ranks")
     check_same_dtype(a, b, a if c is None else c)
-    a, b = (
-        a.mT if trans_a and a.ndim > 1 else a,
-        b.T if trans_b and not isinstance(b, Packed) else b,
-    )
+    a = a.mT if trans_a and a.ndim > 1 else a
+    b = b.T if trans_b and not isinstance(b, Packed) else b
     shape = matmul_shape(a.shape, b.shape)
     if c is not None and np.broadcast_shapes(c.shape, shape) != shape:
         raise ValueError(f"C must broadcast to the product's shape, {shape}")

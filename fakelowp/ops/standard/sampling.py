@@ -74,10 +74,8 @@ def _sample(on: Machine, image: Array, taps: Sequence[list[Tap]]) -> Array:
         for corner in itertools.product(*taps):
             place, inside = batch, np.ones((), bool)
             for tap, extent in zip(corner, extents, strict=True):
-                place, inside = (
-                    place * extent + tap.pixel,
-                    inside & (tap.pixel >= 0) & (tap.pixel < extent),
-                )
+                place = place * extent + tap.pixel
+                inside = inside & (tap.pixel >= 0) & (tap.pixel < extent)
             weight = reduce(mul, (tap.weight for tap in corner))
             yield pixels.take(np.where(inside, place, count), 0), np.asarray(weight)[..., None]
 

@@ -21,11 +21,9 @@ def attention(d: Dice) -> Case:
 @recipe("RotaryEmbedding")
 def rotary_embedding(d: Dice) -> Case:
     batch, heads, length, half = (d.integer(1, n) for n in (2, 3, 4, 10))
-    x, cos, sin = (
-        d.floats((batch, heads, length, 2 * half)),
-        d.floats((5, half)),
-        d.floats((5, half)),
-    )
+    x = d.floats((batch, heads, length, 2 * half))
+    cos = d.floats((5, half))
+    sin = d.floats((5, half))
     return d.node(x, cos, sin, d.integers((batch, length), 0, 4), opset=23, interleaved=d.flag())
 
 
@@ -34,10 +32,8 @@ def einsum(d: Dice) -> Case:
     equation = d.choice(
         "ij,jk", "bij,bkj->bki", "ij->j", "ii->i", "i,j", "ijk,kj->i", "ij,jk,kl->li", "ij,k->i"
     )
-    extents, terms = (
-        {label: d.integer(1, 7) for label in "bijkl"},
-        equation.partition("->")[0].split(","),
-    )
+    extents = {label: d.integer(1, 7) for label in "bijkl"}
+    terms = equation.partition("->")[0].split(",")
     return d.node(
         *(d.floats(tuple(map(extents.__getitem__, term))) for term in terms),
         labels=terms,
@@ -72,11 +68,9 @@ def dropout(d: Dice) -> Case:
 
 @recipe("ScatterElements ScatterND")
 def scatter(d: Dice) -> Case:
-    rows, columns, reduction = (
-        d.integer(1, 5),
-        d.integer(1, 20),
-        d.choice("none", "add", "mul", "max", "min"),
-    )
+    rows = d.integer(1, 5)
+    columns = d.integer(1, 20)
+    reduction = d.choice("none", "add", "mul", "max", "min")
     # Without a reduction, ONNX leaves the result of a repeated index open.
     chosen = (
         d.rng().permutation(rows)
@@ -90,10 +84,8 @@ def scatter(d: Dice) -> Case:
 
 @recipe("AntialiasedResize Resize")
 def resize(d: Dice) -> Case:
-    x, sizes = (
-        d.floats((1, 2, d.integer(2, 7), d.integer(2, 7))),
-        [d.choice(5, 2, 9), d.choice(5, 2, 9)],
-    )
+    x = d.floats((1, 2, d.integer(2, 7), d.integer(2, 7)))
+    sizes = [d.choice(5, 2, 9), d.choice(5, 2, 9)]
     if d.op_type == "AntialiasedResize":
         steps = [old / new for old, new in zip(x.shape[2:], sizes, strict=True)]
         return d.node(x, sizes=sizes, steps=steps, mode=d.choice("linear", "cubic"))
@@ -128,8 +120,6 @@ def grid_sample(d: Dice) -> Case:
     grid = d.rng().uniform(-1.4, 1.4, (2, d.integer(1, 4), d.integer(1, 4), 2)).astype(np.float32)
     if d.op_type == "Resample":
         return d.node(x, 2 * grid + 2)
-    mode, padding = (
-        d.choice("linear", "nearest", "cubic"),
-        d.choice("zeros", "border", "reflection"),
-    )
+    mode = d.choice("linear", "nearest", "cubic")
+    padding = d.choice("zeros", "border", "reflection")
     return d.node(x, grid, mode=mode, padding_mode=padding, align_corners=d.flag())

@@ -98,10 +98,8 @@ def convolution_backward(
         images = c.permute(
             c.reshape(wide, [batch, groups, per_group, *extents]), [2, 1, 0, *range(3, x.ndim + 1)]
         )
-        images, filters = (
-            c.reshape(images, [per_group, groups * batch, *extents]),
-            c.permute(narrow, [1, 0, *spatial]),
-        )
+        images = c.reshape(images, [per_group, groups * batch, *extents])
+        filters = c.permute(narrow, [1, 0, *spatial])
         sums = c.op(
             "Conv", images, filters, group=groups, strides=dilations, dilations=strides, pads=pads
         )
@@ -288,10 +286,8 @@ def affine_grid(c: Call, theta: Value, size: _Ints, align_corners: bool) -> Valu
 def grid_sample(
     c: Call, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
 ) -> Value:
-    mode_name, padding_name = (
-        ("linear", "nearest", "cubic")[mode],
-        ("zeros", "border", "reflection")[padding],
-    )
+    mode_name = ("linear", "nearest", "cubic")[mode]
+    padding_name = ("zeros", "border", "reflection")[padding]
     return c.op(
         "GridSample",
         x,
