@@ -97,7 +97,7 @@ void dot(const DotCall& call) {
   const Index width =
       round_up(ceil_div(call.columns, ceil_div(call.columns, kBlockColumns)), kPanelColumns);
   const Index strips = ceil_div(call.columns, width);
-  const Index depth = std::max<Index>(call.depth, 1);
+  const Index depth = std::clamp<Index>(call.depth, 1, kProductsPerTask);
   const Index wanted = num_threads() == 1 ? 1 : num_threads() * kTasksPerThread;
   const Index height = round_up(std::max(ceil_div(call.rows, ceil_div(wanted, items * strips)),
                                          kProductsPerTask / (depth * width)),

@@ -27,7 +27,9 @@ void encode(const float* from, Index count, Encoding encoding, const Buffer& to,
 
 Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
   const Encoding encoding = encoding_for(read);
-  const Index size = round_up(columns, kPanelColumns) * depth;
+  const Index width = round_up(columns, kPanelColumns);
+  if (width && depth > std::numeric_limits<Index>::max() / 4 / width) throw std::bad_alloc();
+  const Index size = width * depth;
   Packed packed{&kKernels, depth, columns, encoding,
                 Buffer(size * (encoding == Encoding::float32 ? 4 : 2))};
   parallel_ranges(columns, kBlockColumns, [&](Index begin, Index end) {

@@ -15,7 +15,7 @@ def diff(
         str | None, Option(metavar="P", help="A profile, or reference. [default: fp32]")
     ] = None,
     backend: options.Backend = "native",
-    inputs: options.Batches = None,
+    inputs: options.Inputs = None,
     dim: options.Dims = None,
     seed: options.Seed = 0,
     rtol: options.Rtol = None,
@@ -33,7 +33,7 @@ def diff(
     from fakelowp.cli import display, models
     from fakelowp.debug import diffing, html_report
 
-    source, batches = models.open_with_batches(model, inputs, options.parse_dims(dim), seed)
+    source, batches = models.open_with_batches(model, inputs, dim, seed)
     with display.progress_bar() as progress:
         result = diffing.diff(
             source,

@@ -22,8 +22,7 @@ def explain(
 
     if not all(part.strip().removeprefix("-").isdecimal() for part in index.split(",") if index):
         raise ValueError(f"--index takes integers, such as 0,3, not {index!r}")
-    source = models.open_model(model, inputs)
-    feeds = models.feeds_for(source, inputs, options.parse_dims(dim), seed)
+    source, feeds = models.open_with_feeds(model, inputs, dim, seed)
     print(
         explain_node(
             source, feeds, node, [int(part) for part in index.split(",") if index], profile

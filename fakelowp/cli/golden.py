@@ -29,8 +29,7 @@ def record(
     from fakelowp.cli import models
     from fakelowp.testing.golden import Golden
 
-    source = models.open_model(model, inputs)
-    feeds = models.feeds_for(source, inputs, options.parse_dims(dim), seed)
+    source, feeds = models.open_with_feeds(model, inputs, dim, seed)
     chosen = models.find_backend(backend or "native")
     case = Golden.record(source, feeds, profile=profile, backend=chosen, keep_fp32=keep_fp32 or ())
     case.save(output)

@@ -1,10 +1,8 @@
 """What the commands that take a model have in common."""
 
-import io
 import os
 import sys
 import warnings
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp._files import write_atomically
 from fakelowp._messages import printable
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.cli.display import print_table
-from fakelowp.cli.tensor_files import read_inputs
+from fakelowp.cli.inputs import read_batches, read_examples
+from fakelowp.cli.options import parse_dims
 from fakelowp.graph.backends import Backend, BackendLike, instantiate
 from fakelowp.graph.feeds import describe_input
-from fakelowp.graph.loading import ModelLike, load_model
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.graph.placement import HostFallbackWarning
 from fakelowp.graph.session import Session
 from fakelowp.kernels.protocol import Array
@@ -70,36 +69,35 @@ def open_session(
         return Session(model, profile=profile, backend=chosen, keep_fp32=keep_fp32, strict=strict)
 
 
-def open_model(path: Path, inputs: Path | None) -> ModelLike:
+def open_model(path: Path, inputs: Sequence[str] | None) -> ModelLike:
     """A PyTorch file is converted, for the shapes of the inputs."""
     if path.suffix.lower() not in (".pt", ".pth", ".pt2"):
         return path
     from fakelowp.torch import to_onnx
 
-    examples = read_inputs(inputs, []) if inputs else None
-    singles = examples and {
-        k: x.astype(np.float32) if x.dtype == np.float64 else x for k, x in examples.items()
-    }
-    return to_onnx(path, singles)
-
-
-def feeds_for(
-    model: ModelLike, inputs: Path | None, sizes: Mapping[str, int], seed: int
-) -> dict[str, Array]:
-    if inputs and sizes:
-        raise ValueError("--dim is for generated inputs; give either --inputs or --dim")
-    graph = load_model(model).graph
-    if inputs:
-        return read_inputs(inputs, [describe_input(value) for value in graph.inputs])
-    return generate_feeds(graph, sizes, np.random.default_rng([seed, 0]))
+    return to_onnx(path, read_examples(inputs) if inputs else None)
 
 
 def open_with_batches(
-    path: Path, inputs: Sequence[Path] | None, sizes: Mapping[str, int], seed: int
+    path: Path, inputs: Sequence[str] | None, dims: list[str] | None, seed: int
 ) -> tuple[ModelLike, list[dict[str, Array]]]:
-    model = open_model(path, inputs[0] if inputs else None)
-    files: Sequence[Path | None] = inputs or [None]
-    return model, [feeds_for(model, file, sizes, seed) for file in files]
+    if inputs and dims:
+        raise ValueError("--dim is for generated inputs; give either --inputs or --dim")
+    sizes, model = parse_dims(dims), open_model(path, inputs)
+    graph = load_model(model).graph
+    if inputs:
+        return model, read_batches(inputs, [describe_input(value) for value in graph.inputs])
+    return model, [generate_feeds(graph, sizes, np.random.default_rng([seed, 0]))]
+
+
+def open_with_feeds(
+    path: Path, inputs: Sequence[str] | None, dims: list[str] | None, seed: int
+) -> tuple[ModelLike, dict[str, Array]]:
+    model, batches = open_with_batches(path, inputs, dims, seed)
+    if len(batches) > 1:
+        twice = next(name for name in batches[1] if name in batches[0])
+        raise ValueError(f"the input {twice!r} is given twice; this command takes one batch")
+    return model, batches[0]
 
 
 def print_run(session: Session, results: Mapping[str, Array]) -> None:
@@ -120,15 +118,3 @@ def _summary(x: Array) -> tuple[object, ...]:
         int(np.isnan(values).sum()),
         int(np.isinf(values).sum()),
     )
-
-
-def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As .npz, which cannot name ml_dtypes' floats; float32 holds their values."""
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name, x in arrays.items():
-            x = np.asarray(x)
-            foreign = is_float(x.dtype) and x.dtype.type.__module__ != "numpy"
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, x.astype(np.float32) if foreign else x, allow_pickle=False)
-    write_atomically(path, content.getvalue())

@@ -17,12 +17,12 @@ Backend = Annotated[
     Option(metavar="B", help="native, reference, onnxruntime, a plug-in's name, or module:object."),
 ]
 Inputs = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="An .npz file of inputs. Without it they are generated."),
-]
-Batches = Annotated[
-    list[Path] | None,
-    Option("--inputs", metavar="FILE", help="An .npz file of inputs; repeat it for more batches."),
+    list[str] | None,
+    Option(
+        metavar="[NAME=]FILE",
+        help="An .npz, .npy, .json or .pb file, or a folder of them; repeat it for more. Without"
+        " it, inputs are generated.",
+    ),
 ]
 Rtol = Annotated[float | None, Option(help="[default: eight steps of the format]")]
 Atol = Annotated[float | None, Option(help="[default: rtol times the largest output]")]

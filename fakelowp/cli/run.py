@@ -22,12 +22,11 @@ def run(
     ] = None,
 ) -> None:
     """Run a model in a profile's arithmetic, and summarise its outputs."""
-    from fakelowp.cli import models
+    from fakelowp.cli import models, tensor_files
 
-    source = models.open_model(model, inputs)
+    source, feeds = models.open_with_feeds(model, inputs, dim, seed)
     session = models.open_session(source, profile, backend, keep_fp32 or (), strict)
-    feeds = models.feeds_for(source, inputs, options.parse_dims(dim), seed)
     results = dict(zip(session.output_names, session.run(None, feeds), strict=True))
     models.print_run(session, results)
     if output:
-        models.save_arrays(output, results)
+        tensor_files.save_arrays(output, results)

@@ -11,7 +11,7 @@ from fakelowp.cli import options
 def tune(
     model: options.Model,
     profile: options.Profile = None,
-    inputs: options.Batches = None,
+    inputs: options.Inputs = None,
     dim: options.Dims = None,
     seed: options.Seed = 0,
     rtol: options.Rtol = None,
@@ -24,7 +24,7 @@ def tune(
     from fakelowp.cli import display, models
     from fakelowp.debug import tuning
 
-    source, batches = models.open_with_batches(model, inputs, options.parse_dims(dim), seed)
+    source, batches = models.open_with_batches(model, inputs, dim, seed)
     with display.progress_bar() as progress:
         result = tuning.tune(
             source, batches, profile=profile, rtol=rtol, atol=atol, progress=progress

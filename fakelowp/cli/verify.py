@@ -15,7 +15,7 @@ def verify(
     ] = None,
     profile: options.Profile = None,
     backend: options.Backend = "native",
-    inputs: options.Batches = None,
+    inputs: options.Inputs = None,
     dim: options.Dims = None,
     op: Annotated[
         list[str] | None, Option(metavar="TYPE", help="Sweep only this operator.")
@@ -40,7 +40,7 @@ def verify(
         raise ValueError("--inputs needs a MODEL")
     source, batches = None, None
     if model and inputs:
-        source, batches = models.open_with_batches(model, inputs, sizes, seed)
+        source, batches = models.open_with_batches(model, inputs, dim, seed)
     elif model:
         source = models.open_model(model, None)
     with display.progress_bar() as progress:

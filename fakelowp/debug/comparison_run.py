@@ -14,7 +14,8 @@ from fakelowp.graph import onnxifi
 from fakelowp.graph.backends import Backend, BackendLike, KernelBackend, get_backend
 from fakelowp.graph.feeds import checked_feeds, describe_input
 from fakelowp.graph.fusions import find_fusions
-from fakelowp.graph.loading import ModelLike, load_model
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.graph.nodes import (
     constant_of,
     name_of,

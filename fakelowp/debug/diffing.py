@@ -14,7 +14,7 @@ from fakelowp.debug.findings import Diff, Finding
 from fakelowp.debug.measures import Tolerance, is_numeric, tolerance_for
 from fakelowp.debug.survey import NodeError, Survey, Suspect, source_name, survey
 from fakelowp.graph.backends import BackendLike
-from fakelowp.graph.loading import ModelLike
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.graph.nodes import MODULE_PATH, name_of
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.testing.batches import Feeds, Progress, as_batches, each

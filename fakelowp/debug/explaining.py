@@ -12,7 +12,7 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profil
 from fakelowp.arithmetic.formats import FLOAT32
 from fakelowp.debug.comparison_run import open_run
 from fakelowp.debug.diffing import baseline_inputs
-from fakelowp.graph.loading import ModelLike
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.graph.nodes import attributes_of, constant_of, describe, name_of
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults

@@ -9,8 +9,9 @@ from onnx_ir.passes import common as passes
 
 from fakelowp.arithmetic.formats import BF16, FP16
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.graph.loading import ModelLike, load_model
-from fakelowp.graph.nodes import constant_of, name_of, operator_objection, operator_of, tensor_array
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.model_files import ModelLike
+from fakelowp.graph.nodes import constant_of, name_of, operator_objection, operator_of
 from fakelowp.graph.shape_arithmetic import is_shape_arithmetic, mark_shape_arithmetic
 from fakelowp.kernels import reference
 from fakelowp.ops.machine import Machine
@@ -90,7 +91,4 @@ def to_mixed_precision(
                 born_narrow.add(wide)
 
     passes.RemoveUnusedNodesPass()(loaded)
-    for value in graph.initializers.values():
-        if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = ir.tensor(tensor_array(value.const_value, name_of(value)))
     return ir.to_proto(loaded)

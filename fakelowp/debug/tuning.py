@@ -18,7 +18,7 @@ from fakelowp.debug.measures import Tolerance, is_numeric, tolerance_for
 from fakelowp.debug.mixed_precision import to_mixed_precision
 from fakelowp.debug.pruning import Names, pruned
 from fakelowp.debug.survey import Survey, survey
-from fakelowp.graph.loading import ModelLike
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.graph.nodes import name_of
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.arrays import to_numpy

@@ -36,17 +36,17 @@ def describe_input(value: ir.Value) -> Input:
 
 
 def checked_feeds(inputs: Sequence[Input], feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    names = [wanted.name for wanted in inputs]
+    names = {wanted.name: None for wanted in inputs}
     if not isinstance(feeds, Mapping):
         raise TypeError(
-            f"feeds must map the input names ({listing(names)}) to arrays;"
+            f"feeds must map the input names ({listing(list(names))}) to arrays;"
             f" found a {type(feeds).__name__}"
         )
     for name in feeds:
         if name not in names:
             raise unknown("input", name, names)
     if missing := [name for name in names if name not in feeds]:
-        raise ValueError(f"no value for {listing(missing)}; the inputs are: {listing(names)}")
+        raise ValueError(f"no value for {listing(missing)}; the inputs are: {listing(list(names))}")
     return {wanted.name: _checked(wanted, feeds[wanted.name]) for wanted in inputs}
 
 

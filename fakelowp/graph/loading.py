@@ -1,20 +1,15 @@
 """From a file or a ModelProto to a flat, sorted, named graph. The original is never changed."""
 
-import os
-from typing import TypeAlias
-
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from fakelowp._messages import one_line
 from fakelowp.graph import onnxifi
+from fakelowp.graph.model_files import ModelLike, read_model, source_of
 from fakelowp.graph.nodes import attributes_of, describe, reads
 from fakelowp.ops.registry import OLDEST_OPSET
-
-ModelLike: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
 # Metadata of an initializer: the name of the Constant node that it replaces.
 CONSTANT_NODE = "fakelowp.constant_node"
@@ -30,21 +25,10 @@ _CONSTANT_DTYPES = {
 
 
 def load_model(model: ModelLike) -> ir.Model:
-    if isinstance(model, onnx.ModelProto):
-        return _prepare(model, "the model", "")
-    if not isinstance(model, str | os.PathLike):
-        raise TypeError(f"model must be a path or an onnx.ModelProto, not {type(model).__name__}")
-    path = os.fspath(model)
-    try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError:
-        raise ValueError(
-            f"{path} is truncated or is not an ONNX model; download or export it again"
-        ) from None
-    return _prepare(proto, path, os.path.dirname(os.path.abspath(path)))
+    return _prepare(read_model(model), source_of(model))
 
 
-def _prepare(proto: onnx.ModelProto, source: str, folder: str) -> ir.Model:
+def _prepare(proto: onnx.ModelProto, source: str) -> ir.Model:
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph with outputs"
         raise ValueError(f"{source} has no {missing}: it is truncated or is not an ONNX model")
@@ -53,10 +37,9 @@ def _prepare(proto: onnx.ModelProto, source: str, folder: str) -> ir.Model:
         model = ir.from_proto(_upgraded(proto, source))
         if "ai.onnx" in model.opset_imports:
             model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-        ir.external_data.set_base_dir(model.graph, folder)
         if model.functions:
             passes.InlinePass()(model)
-    except (ir.serde.SerdeError, ir.passes.PassError) as error:
+    except (ir.serde.SerdeError, ir.passes.PassError, ir.passes.InvariantError) as error:
         raise ValueError(f"{source} is not a valid model: {_root_cause(error)}") from error
     model.ir_version = max(model.ir_version, _IR_VERSION_WITH_NODE_METADATA)
     onnxifi.unwrap(model)
@@ -85,7 +68,7 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     bodies = [a.g for n in proto.graph.node if onnxifi.is_onnxifi(n) for a in n.attribute]
     for graph in proto.graph, *bodies:
         for node in graph.node:
-            if any(a.HasField("g") or a.graphs or a.t.external_data for a in node.attribute):
+            if any(a.HasField("g") or a.graphs for a in node.attribute):
                 continue
             if node.op_type == "GroupNormalization":  # Its opset-18 form is refused as deprecated.
                 continue
@@ -166,8 +149,3 @@ def _sort(graph: ir.Graph) -> None:
             raise ValueError(f"nothing defines the graph's output {value.name!r}")
     if not in_order:
         graph.sort()
-
-
-def self_contained(model: ModelLike) -> onnx.ModelProto:
-    """The model as it is, with any external data read in. `load_model` does the checks."""
-    return model if isinstance(model, onnx.ModelProto) else onnx.load(model, format="protobuf")

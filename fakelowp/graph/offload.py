@@ -9,8 +9,8 @@ import onnx_ir as ir
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
 from fakelowp.graph import onnxifi
 from fakelowp.graph.backends import BackendLike, get_backend, remember
-from fakelowp.graph.loading import ModelLike, load_model
-from fakelowp.graph.nodes import name_of, tensor_array
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.graph.partition import partition
 from fakelowp.graph.placement import announce, place
 
@@ -51,9 +51,6 @@ def offload(
     graph = loaded.graph
     used = {*graph.outputs, *(value for region in regions for value in region.inputs)}
     constants = [value for value in graph.initializers.values() if value in used]
-    for value in constants:
-        if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = ir.tensor(tensor_array(value.const_value, name_of(value)))
     loaded.graph = ir.GraphView(  # type: ignore[assignment]
         graph.inputs,
         graph.outputs,

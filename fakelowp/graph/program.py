@@ -1,5 +1,6 @@
 """The executor: steps in order, each value dropped after its last use."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,11 @@ import numpy as np
 from fakelowp._messages import one_line
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Array
+
+# NumPy's ValueErrors for an array whose size overflows.
+_BEYOND_ADDRESSING = re.compile(
+    "array is too big|(dimensions|iterator is) too large|Maximum allowed (dimension|size) exceeded"
+)
 
 
 class Step(NamedTuple):
@@ -24,12 +30,17 @@ class Step(NamedTuple):
         try:
             results = self.run(*arguments)
             return {name: results[i] for i, name in enumerate(self.results) if name}
-        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+        except (ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
             if self.label is None:
                 raise
-            kind = TypeError if isinstance(error, TypeError) else ValueError
             found = ", ".join(map(_summary, arguments))
-            raise kind(f"{self.label} on inputs {found}: {one_line(error)}") from error
+            raise _kind_of(error)(f"{self.label} on inputs {found}: {one_line(error)}") from error
+
+
+def _kind_of(error: Exception) -> type[Exception]:
+    if isinstance(error, MemoryError) or _BEYOND_ADDRESSING.search(str(error)):
+        return MemoryError
+    return TypeError if isinstance(error, TypeError) else ValueError
 
 
 def _summary(value: Any) -> str:
@@ -59,15 +70,19 @@ class Program:
         return [values[output] if isinstance(output, str) else output for output in self._outputs]
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
-        taken = list(feeds.values())
-        for result in self.views(feeds):
-            taken.append(_own(result, taken))
-        return taken[len(feeds) :]
+        """Callers may write to results, so none is a view of a feed, a constant or another."""
+        taken = {id(_owner(x)) for x in feeds.values()}
+        views = self.views(feeds)
+        results = list(views)
+        for index, x in enumerate(views):
+            if isinstance(x, np.ndarray) and (id(_owner(x)) in taken or not x.flags.carray):
+                results[index] = x.copy()
+            else:
+                taken.add(id(_owner(x)))
+        return results
 
 
-def _own(result: Any, taken: Sequence[Any]) -> Any:
-    """Callers may write to results, so none may be a view of a feed, a constant or another."""
-    if not isinstance(result, np.ndarray):
-        return result
-    shared = any(isinstance(x, np.ndarray) and np.may_share_memory(result, x) for x in taken)
-    return result.copy() if shared or not result.flags.carray else result
+def _owner(x: Any) -> Any:
+    while isinstance(x, np.ndarray) and isinstance(x.base, np.ndarray):
+        x = x.base
+    return x

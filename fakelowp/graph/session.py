@@ -13,7 +13,8 @@ from fakelowp.graph.backends import BackendLike, KernelBackend, Runner, get_back
 from fakelowp.graph.compiler import compile_nodes
 from fakelowp.graph.feeds import checked_feeds, describe_input
 from fakelowp.graph.host import host_step
-from fakelowp.graph.loading import ModelLike, load_model
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.graph.nodes import constant_of, name_of
 from fakelowp.graph.partition import Region, partition
 from fakelowp.graph.placement import Placement, announce, place
@@ -49,6 +50,7 @@ class Session:
         self._program = build_program(loaded, placement, backend)
         self.input_names = tuple(map(name_of, loaded.graph.inputs))
         self.output_names = tuple(map(name_of, loaded.graph.outputs))
+        self._positions = {name: index for index, name in enumerate(self.output_names)}
         self.offloaded = any(placement.targets.values())
         self.host_nodes = placement.host_nodes
         self.fp32_nodes = tuple(n.name or "" for n in placement.targets if n in placement.keep_fp32)
@@ -60,12 +62,12 @@ class Session:
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list or None; write [{output_names!r}]")
         for name in output_names or ():
-            if name not in self.output_names:
+            if name not in self._positions:
                 raise unknown("output", name, self.output_names)
         results = self._program(checked_feeds(self._inputs, feeds))
         if not output_names:
             return results
-        return [results[self.output_names.index(name)] for name in output_names]
+        return [results[self._positions[name]] for name in output_names]
 
 
 def build_program(
@@ -100,7 +102,7 @@ def region_step(region: Region, model: ir.Model, placement: Placement, host_kern
 def _run_foreign(
     backend: str, compiled: Runner, outputs: Sequence[ir.Value], feeds: Mapping[str, Array]
 ) -> list[Array]:
-    """Another's backend gets contiguous arrays, and what it returns is checked."""
+    """Another's backend gets contiguous arrays, and keeps none of the memory that it returns."""
     results = compiled(
         {
             name: np.require(x, requirements="C") if isinstance(x, np.ndarray) else x
@@ -115,6 +117,8 @@ def _run_foreign(
             f" it must return a list for {list(map(name_of, outputs))}"
         )
     return [
-        x if isinstance(v.type, ir.SequenceType | ir.OptionalType) else to_numpy(x, name_of(v))
+        x
+        if isinstance(v.type, ir.SequenceType | ir.OptionalType)
+        else np.require(to_numpy(x, name_of(v)), requirements="O")
         for x, v in zip(results, outputs, strict=True)
     ]

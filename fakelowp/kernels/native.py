@@ -108,7 +108,10 @@ def round(
 
 
 def pack(b: Floats, read: Narrowing) -> Packed:
-    return Packed(b.shape, _native.pack(b, _narrowing(read)))
+    try:
+        return Packed(b.shape, _native.pack(b, _narrowing(read)))
+    except MemoryError:
+        raise MemoryError(f"there is no memory for packing weights of shape {b.shape}") from None
 
 
 def dot(

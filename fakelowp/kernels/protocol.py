@@ -1,5 +1,6 @@
 """What operators may ask of an implementation of the arithmetic."""
 
+import math
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -11,6 +12,8 @@ from fakelowp.arithmetic.units import Unit
 
 Array: TypeAlias = NDArray[Any]
 Floats: TypeAlias = NDArray[np.float32]
+
+_ADDRESSABLE = 1 << 58
 
 Unary = Literal[
     "identity", "abs", "neg", "relu", "floor", "ceil", "rint", "round_away", "sign", "sqrt",
@@ -116,4 +119,7 @@ class Kernels(Protocol):
 
 def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     batch = a[:-2] if len(b) == 2 or a[:-2] == b[:-2] else np.broadcast_shapes(a[:-2], b[:-2])
-    return (*batch, a[-2], b[-1])
+    shape = (*batch, a[-2], b[-1])
+    if math.prod(shape) > _ADDRESSABLE:
+        raise MemoryError(f"a product of shape {shape} is larger than any memory")
+    return shape

@@ -11,7 +11,8 @@ from fakelowp.arithmetic.formats import Format, is_float
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import Backend, get_backend
 from fakelowp.graph.feeds import checked_feeds, describe_input
-from fakelowp.graph.loading import ModelLike, load_model
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.graph.nodes import name_of, operator_objection
 from fakelowp.graph.placement import Placement, Target, place
 from fakelowp.graph.program import Program

@@ -15,7 +15,7 @@ from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import Backend, BackendLike, get_backend
 from fakelowp.graph.feeds import checked_feeds
-from fakelowp.graph.loading import ModelLike, self_contained
+from fakelowp.graph.model_files import ModelLike, read_model
 from fakelowp.graph.nodes import name_of
 from fakelowp.testing.any_order import run_in_any_order
 from fakelowp.testing.batches import Feeds, Progress, as_batches, each
@@ -228,7 +228,7 @@ class _Verifier:
         kept = sorted(
             node.name or "" for node in (*trial.placement.host_reasons, *trial.placement.keep_fp32)
         )
-        program = self_contained(model).SerializeToString(deterministic=True)
+        program = read_model(model).SerializeToString(deterministic=True)
         profile = PROFILES["fp32"] if trial.approximate else self.profile
         return Golden(
             program, profile, feeds, outputs, settings={"keep_fp32": kept} if kept else {}

@@ -67,7 +67,7 @@ def test_a_mismatch_exits_1_and_its_replay_line_works(cli):
         ("run m.onnx --backend tpu", "unknown backend 'tpu'"),
         ("run m.onnx --backend absent:Chip", "No module named 'absent'"),
         ("run m.onnx --inputs misnamed.npz", "unknown input 'z'; use one of: x"),
-        ("run m.onnx --inputs huge.npz", "'x' has dtype float64"),
+        ("run m.onnx --inputs huge.npz", "'x' holds 1e+300, which the model's float32 cannot"),
         ("run m.onnx --inputs pickled.npz", "pickled.npz cannot be read"),
         ("run m.onnx --inputs cut.onnx", "cut.onnx cannot be read"),
         ("run m.onnx --dim batch=2", "unknown dynamic axis 'batch'; use one of: n"),

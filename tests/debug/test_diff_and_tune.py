@@ -135,7 +135,7 @@ def test_many_batches_on_a_dask_cluster():
 
     batches, seen = [{"x": normal(4)}, RMS.feeds(), {"x": -normal(4)}], []
     with Client(
-        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
     ) as client:
         options = {"executor": client.get_executor(), "progress": lambda *step: seen.append(step)}
         assert (

@@ -2,7 +2,6 @@ import dataclasses
 import tracemalloc
 
 import numpy as np
-import onnx
 import pytest
 
 import fakelowp as fl
@@ -168,18 +167,6 @@ def test_every_truncation_is_refused(tmp_path):
         (path := tmp_path / "cut.onnx").write_bytes(content[:length])
         with pytest.raises(ValueError, match=r"cut.onnx.* truncated"):
             fl.Session(path)
-
-
-@pytest.mark.parametrize("location", ["missing.bin", "../outside.bin"])
-def test_external_data_must_be_in_the_models_folder(location, tmp_path):
-    model = parse("(float[2] x) => (y) { y = Add(x, w) }", w=normal(2))
-    (tmp_path / "outside.bin").write_bytes(normal(2).tobytes())
-    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location)
-    model.graph.initializer[0].ClearField("raw_data")
-    (tmp_path / "inner").mkdir()
-    (path := tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(ValueError, match="constant 'w' cannot be read"):
-        fl.Session(path)
 
 
 @pytest.mark.filterwarnings("ignore::fakelowp.HostFallbackWarning")

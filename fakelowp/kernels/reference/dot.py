@@ -23,6 +23,8 @@ def dot(
     scales: tuple[Floats, Floats] | None = None,
 ) -> Floats:
     sums = np.zeros(product_shape(a.shape, b.shape), np.float32)
+    if not sums.size:
+        return sums
     if c is not None:
         sums[...] = c
     right = b.contents if isinstance(b, Packed) else round(b, read[1])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.graph.backends import BackendLike
-from fakelowp.graph.loading import ModelLike
+from fakelowp.graph.model_files import ModelLike
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.arrays import ArrayLike
 from fakelowp.testing.golden.container import SUFFIX

@@ -19,7 +19,8 @@ from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph import onnxifi
 from fakelowp.graph.backends import BackendLike, get_backend
-from fakelowp.graph.loading import ModelLike, load_model, self_contained
+from fakelowp.graph.loading import load_model
+from fakelowp.graph.model_files import ModelLike, read_model
 from fakelowp.graph.placement import HostFallbackWarning
 from fakelowp.graph.session import Session
 from fakelowp.kernels.protocol import Array
@@ -82,7 +83,7 @@ class Golden:
         outputs = dict(zip(session.output_names, session.run(None, feeds), strict=True))
         check_comparable(outputs, outputs.values())
         inputs = {name: to_numpy(feeds[name], name).copy() for name in session.input_names}
-        program = self_contained(model).SerializeToString(deterministic=True)
+        program = read_model(model).SerializeToString(deterministic=True)
         return cls(program, chosen, inputs, outputs, settings={"keep_fp32": kept} if kept else {})
 
     @classmethod
