@@ -36,6 +36,8 @@ struct MatrixUnit {
   int block;
   int min_exponent_a;
   int min_exponent_b;
+  float flush_a_below;  // These two are 0 if subnormal operands count.
+  float flush_b_below;
   Narrowing result;
   bool toward_zero;
   int alignment_bits;

@@ -137,9 +137,6 @@ struct PairwiseStep {
         smallest_a(power_of_two<float>(unit.min_exponent_a)),
         smallest_b(power_of_two<float>(unit.min_exponent_b)) {}
 
-  static FAKELOWP_INLINE F32 operand(F32 x, float smallest) {
-    return abs(x) < smallest ? F32{} : x;
-  }
   static FAKELOWP_INLINE F32 result(F32 x) {
     return abs(x) < 0x1p-126f ? with_sign_of(F32{}, x) : x;
   }
@@ -147,9 +144,9 @@ struct PairwiseStep {
   FAKELOWP_INLINE void operator()(const Slab& slab, Row& sums) const {
     Row terms[kLongestBlock];
     for (int k = 0; k < block; ++k) {
-      const F32 left = operand(splat(slab.a[k]), smallest_a);
+      const F32 left = zero_below(splat(slab.a[k]), smallest_a);
       for (int j = 0; j < kTileVectors; ++j)
-        terms[k][j] = result(left * operand(slab.b[k][j], smallest_b));
+        terms[k][j] = result(left * zero_below(slab.b[k][j], smallest_b));
     }
     for (int count = block / 2; count > 0; count /= 2) {
       for (int k = 0; k < count; ++k) {
@@ -158,7 +155,7 @@ struct PairwiseStep {
       }
     }
     for (int j = 0; j < kTileVectors; ++j)
-      sums[j] = result(operand(sums[j], 0x1p-126f) + terms[0][j]);
+      sums[j] = result(zero_below(sums[j], 0x1p-126f) + terms[0][j]);
   }
 
   int block;

@@ -23,6 +23,8 @@ FAKELOWP_INLINE I32 weight_of(F32 x, int min_exponent) {
                            : at_least(exponent, splat<I32>(min_exponent));
 }
 
+FAKELOWP_INLINE F32 zero_below(F32 x, float smallest) { return abs(x) < smallest ? F32{} : x; }
+
 FAKELOWP_INLINE I32 pair_up(I32 low, I32 high) {
   return (I32)(((U32)low & 0xFFFF) | ((U32)high << 16));
 }
@@ -106,7 +108,9 @@ void advance_by_blocks(const DotCall& call, const Block& block) {
   const Step step(unit);
   for (Index row = 0; row < block.rows; ++row) {
     for (Index k = 0; k < round_up(block.depth, unit.block); k += kLanes) {
-      const I32 weights = weight_of(load(block.a + row * kRowStrideA + k), unit.min_exponent_a);
+      float* const a = block.a + row * kRowStrideA + k;
+      if (unit.flush_a_below) store(a, zero_below(load(a), unit.flush_a_below));
+      const I32 weights = weight_of(load(a), unit.min_exponent_a);
       store(block.spare + row * kRowStrideA + k, pair_up(weights, weights));
     }
   }
@@ -126,7 +130,8 @@ void advance_by_blocks(const DotCall& call, const Block& block) {
         const float* const source = panel.b + (slab.first_k + k) * kPanelColumns;
         const int present = slab.first_k + k < block.depth ? slab.vectors : 0;
         for (int j = 0; j < kTileVectors; ++j)
-          slab.b[k][j] = j < present ? load(source + j * kLanes) : F32{};
+          slab.b[k][j] =
+              j < present ? zero_below(load(source + j * kLanes), unit.flush_b_below) : F32{};
         for (int j = 0; j < kTileVectors / 2; ++j) {
           slab.b_weights[k][j] = (I16)pair_up(weight_of(slab.b[k][2 * j], unit.min_exponent_b),
                                               weight_of(slab.b[k][2 * j + 1], unit.min_exponent_b));

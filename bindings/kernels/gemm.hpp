@@ -21,7 +21,7 @@ constexpr Index kProductsPerTask = 1 << 20;  // Less than this is not worth waki
 
 // Rounded operands, and the outputs that they advance.
 struct Block {
-  const float* a;  // [rows][kRowStrideA], padded with +0 to whole blocks of the unit
+  float* a;        // [rows][kRowStrideA], padded with +0 to whole blocks of the unit
   const float* b;  // [panel][depth][kPanelColumns]
   Index panel_stride;
   float* out;

@@ -52,7 +52,8 @@ class Chain:
 class BlockUnit:
     """Takes `block` products at a time; each block's rounded result is the next one's c.
 
-    `input_b` is the right operand's format, where that differs.
+    `input_b` is the right operand's format, where that differs. With `flush_operands`, those that
+    are subnormal in their format count as zero.
     """
 
     input: Format
@@ -60,9 +61,11 @@ class BlockUnit:
     block: int
     input_b: Format | None = None
     output: Format = FP32
+    flush_operands: bool = False
 
     def __post_init__(self) -> None:
         check_format(self, "input")
+        check_type(self, bool, "flush_operands")
         check_format(self, "input_b")
         settle(self, "input_b", None if self.input_b == self.input else self.input_b)
         check_format(self, "output")

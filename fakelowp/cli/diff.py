@@ -31,7 +31,7 @@ def diff(
     from fakelowp._files import write_atomically
     from fakelowp._messages import counted, printable
     from fakelowp.cli import display, models
-    from fakelowp.debug import diffing, html_report
+    from fakelowp.debug import diffing
 
     source, batches = models.open_with_batches(model, inputs, dim, seed)
     with display.progress_bar() as progress:
@@ -47,13 +47,15 @@ def diff(
             progress=progress,
         )
     if html:
-        write_atomically(html, html_report.to_html(result).encode())
+        write_atomically(html, result.to_html().encode())
     if save and result.findings:
         result.findings[0].save(save)
     if json:
         print(result.to_json())
     else:
         print(printable("\n".join([result.verdict, *result.remarks])))
+        if not inputs:
+            print(options.GENERATED)
         if result.findings:
             rows = [(f.node, f.op_type, f.cause, f.effect, f.values) for f in result.findings]
             display.print_table(["node", "type", "cause", "effect", "values"], rows)

@@ -24,6 +24,7 @@ Inputs = Annotated[
         " it, inputs are generated.",
     ),
 ]
+GENERATED = "the inputs were generated, and real ones may behave otherwise; give them with --inputs"
 Rtol = Annotated[float | None, Option(help="[default: eight steps of the format]")]
 Atol = Annotated[float | None, Option(help="[default: rtol times the largest output]")]
 Dims = Annotated[

@@ -30,6 +30,8 @@ def tune(
             source, batches, profile=profile, rtol=rtol, atol=atol, progress=progress
         )
     print(result)
+    if not inputs:
+        print(options.GENERATED)
     if output and result.ok:
         result.save(output)
     raise Exit(0 if result.ok else 1)

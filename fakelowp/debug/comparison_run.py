@@ -9,7 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp.arithmetic.formats import FP32
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.debug.widening import as_declared, declares_halves, widened_step
 from fakelowp.graph import onnxifi
 from fakelowp.graph.backends import Backend, BackendLike, KernelBackend, get_backend
 from fakelowp.graph.feeds import checked_feeds, describe_input
@@ -34,6 +36,11 @@ from fakelowp.testing.trials import ignores_profile
 
 Values: TypeAlias = dict[str, Array]
 
+_SELECTING = {
+    "Abs", "Clip", "GlobalMaxPool", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin",
+    "Relu",
+}  # fmt: skip
+
 
 class Settings(NamedTuple):
     """All that a worker process needs."""
@@ -42,7 +49,8 @@ class Settings(NamedTuple):
     profile: Profile
     backend: Backend
     baseline: Profile
-    keep_fp32: tuple[str, ...] = ()
+    # None keeps nothing, whatever an offloaded model stores.
+    keep_fp32: tuple[str, ...] | None = ()
 
 
 @dataclass(eq=False)
@@ -73,29 +81,58 @@ class Stage:
         return bool(operator and operator.moves and "reduction" not in self.node.attributes)
 
     @property
+    def exact(self) -> bool:
+        """Its results are among its operands, but for the sign: it adds no rounding of its own."""
+        return self.moves or self.node.op_type in _SELECTING
+
+    @property
     def emulated(self) -> bool:
         exempt = self.node in self.run.placement.keep_fp32 or is_shape_arithmetic(self.node)
         return self.region.target is not None and not exempt
 
-    def compiled(self, target: Target | None) -> Step:
-        on = replace(self.region, target=target)
-        return region_step(on, self.run.model, self.run.placement, "native")
+    @property
+    def widens(self) -> bool:
+        """Whether the baseline replaces 16-bit tensors that the model declares."""
+        settings = self.run.settings
+        in_float32 = settings.baseline.storage == FP32 and settings.baseline != settings.profile
+        return in_float32 and self._runs_natively and declares_halves(self.region)
 
-    def native(self, profile: Profile) -> Target | None:
-        runs = self.region.target and not any(map(operator_objection, self.nodes))
-        return Target(profile, get_backend("native")) if runs else None
+    @cached_property
+    def _runs_natively(self) -> bool:
+        return not any(map(operator_objection, self.nodes))
+
+    def _compiled(self, target: Target | None) -> Step:
+        on = replace(self.region, target=target)
+        return as_declared(region_step(on, self.run.model, self.run.placement, "native"), on)
+
+    def natively(self, profile: Profile) -> Step | None:
+        runs = self.region.target and self._runs_natively
+        return self._compiled(Target(profile, get_backend("native"))) if runs else None
+
+    def compile_baseline(self) -> Step:
+        profile = self.run.settings.baseline
+        if self.widens:
+            return widened_step(self.region, self.run.model.opset_imports, profile)
+        return self.natively(profile) or self._compiled(None)
 
     @cached_property
     def tested(self) -> Step:
-        return self.compiled(self.region.target)
+        return self._compiled(self.region.target)
 
     @cached_property
     def baseline(self) -> Step:
-        return self.compiled(self.native(self.run.settings.baseline))
+        return self.compile_baseline()
+
+    @cached_property
+    def kept(self) -> Step:
+        """What keep_fp32 makes of the stage, which still has its declared dtypes."""
+        if not self.widens:
+            return self.baseline
+        return self.natively(self.run.settings.baseline) or self._compiled(None)
 
     def release(self) -> None:
         """Frees the compiled steps, with their packed weights."""
-        for name in "tested", "baseline":
+        for name in "tested", "baseline", "kept":
             vars(self).pop(name, None)
 
 
@@ -109,9 +146,11 @@ class ComparisonRun:
             self.model,
             settings.profile,
             settings.backend,
-            keep_fp32=settings.keep_fp32,
+            keep_fp32=settings.keep_fp32 or (),
             as_stored=True,
         )
+        if settings.keep_fp32 is None:
+            self.placement.keep_fp32.clear()
         self.stages = [Stage(self, nodes) for nodes in _groups(self.placement, settings.profile)]
         self.output_names = list(map(name_of, self.model.graph.outputs))
         last_reader = {
@@ -152,7 +191,7 @@ def open_run(
     profile: ProfileLike | None,
     against: ProfileLike | None,
     backend: BackendLike = "native",
-    keep_fp32: Iterable[str] = (),
+    keep_fp32: Iterable[str] | None = (),
 ) -> ComparisonRun:
     """Fills in the defaults that diff, tune and explain share."""
     loaded, backend = load_model(model), get_backend(backend)
@@ -166,7 +205,8 @@ def open_run(
     if against is None:
         against = "fp32" if isinstance(backend, KernelBackend) else "reference"
     baseline = get_profile(profile if against == "reference" else against)
-    kept = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+    names = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
+    kept = None if names is None else tuple(names)
     return ComparisonRun(Settings(model, get_profile(profile), backend, baseline, kept), loaded)
 
 

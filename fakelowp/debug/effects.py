@@ -1,44 +1,21 @@
 """What one error alone does to the outputs: the baseline runs with only that error put in."""
 
-import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from fakelowp.arithmetic.formats import Format, Narrowing
+from fakelowp.debug.causes import Suspect
 from fakelowp.debug.comparison_run import ComparisonRun, Stage, Values
 from fakelowp.debug.measures import Tolerance, is_numeric
-from fakelowp.debug.survey import Suspect
+from fakelowp.debug.survey import Survey
 from fakelowp.graph.nodes import constant_of, name_of, operator_of
 from fakelowp.kernels import native
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.arrays import ArrayLike
-
-_Item = TypeVar("_Item")
-_MOST_RUNS = 48
-
-
-def worst_first(
-    items: Sequence[_Item], effect: Callable[[Sequence[_Item]], float], limit: int, floor: float
-) -> list[tuple[_Item, float]]:
-    """Up to `limit` items whose effect exceeds `floor`, found by halving the worst group."""
-    groups, runs = [(-effect(items), 0, len(items))] if items else [], 0
-    found: list[tuple[_Item, float]] = []
-    while groups and len(found) < limit:
-        negated, first, end = heapq.heappop(groups)
-        if -negated <= floor or (runs > _MOST_RUNS and found):
-            break
-        if end - first == 1:
-            found.append((items[first], -negated))
-            continue
-        for low, high in (first, (first + end) // 2), ((first + end) // 2, end):
-            heapq.heappush(groups, (-effect(items[low:high]), low, high))
-            runs += 1
-    return sorted(found, key=lambda pair: -pair[1])
 
 
 class Injector:
@@ -46,48 +23,41 @@ class Injector:
         self,
         run: ComparisonRun,
         feeds: Mapping[str, ArrayLike],
-        wanted: Values,
+        survey: Survey,
         tolerance: Tolerance,
     ) -> None:
-        self._run, self._feeds, self._wanted, self._tolerance = run, feeds, wanted, tolerance
+        self._run, self._feeds, self._survey, self._tolerance = run, feeds, survey, tolerance
         self._profile = run.settings.profile
 
     @ieee_defaults
     def effect(self, suspects: Sequence[Suspect]) -> float:
         sources = {s.source: s for s in suspects if s.source}
+        unstorable = self._survey.unstorable
         by_stage = {s.stage: s for s in suspects if not s.source}
+        # A value too small to store goes on to underflow in its readers, on its producer's account.
+        faded = {n: s for n, s in sources.items() if s.cause == "underflow" and n in unstorable}
 
         def execute(stage: Stage, values: Values) -> Values:
-            suspect, operator = by_stage.get(stage.name), operator_of(stage.node)
-            if (
-                suspect
-                and suspect.cause != "underflow"
-                and (
-                    suspect.cause != "rounding"
-                    or (operator and (operator.operands or operator.variants))
-                )
-            ):
+            suspect = by_stage.get(stage.name)
+            if suspect and _arises_inside(stage, suspect):
                 return stage.tested.execute(values)
-            spoilt = (
-                [value for value in stage.region.inputs if value.name in sources]
-                if stage.emulated
-                else []
-            )
-            results = (
-                self._with_sources(stage, values, spoilt, sources)
-                if spoilt
-                else stage.baseline.execute(values)
-            )
-            return (
-                {name: self._spoil(x, suspect) for name, x in results.items()}
-                if suspect
-                else results
-            )
+            read = list(map(name_of, stage.region.inputs)) if stage.emulated else []
+            if spoilt := [v for v in stage.region.inputs if v.name in read and v.name in sources]:
+                results = self._with_sources(stage, values, spoilt, sources)
+            else:
+                results = stage.baseline.execute(values)
+            suspect = suspect or next(filter(None, map(faded.get, read)), None)
+            if not suspect:
+                return results
+            if suspect.cause == "underflow":
+                faded.update(dict.fromkeys(results.keys() & unstorable, suspect))
+            return {name: self._spoil(x, suspect) for name, x in results.items()}
 
         try:
-            return self._tolerance.excess(self._run.outputs(self._feeds, execute), self._wanted)
+            outputs = self._run.outputs(self._feeds, execute)
         except ValueError:  # The error has sent an index out of range.
             return np.inf
+        return self._tolerance.excess(outputs, self._survey.baseline)
 
     def _with_sources(
         self,
@@ -104,7 +74,7 @@ class Injector:
                 x, suspect, constant is not None and self._profile.saturate_constants
             )
         with _as_inputs(spoilt):
-            step = stage.compiled(stage.native(self._run.settings.baseline))
+            step = stage.compile_baseline()
         return step.execute(values | changed)
 
     def _spoil(self, x: Array, suspect: Suspect, saturate: bool = False) -> Array:
@@ -122,6 +92,15 @@ class Injector:
         return np.where(
             harmed, native.round(x, Narrowing(format, saturate or self._profile.saturate)), x
         )
+
+
+def _arises_inside(stage: Stage, suspect: Suspect) -> bool:
+    """Otherwise storing the result does all the harm."""
+    operator = operator_of(stage.node)
+    own_arithmetic = bool(
+        operator and (operator.operands or (operator.variants and suspect.cause == "rounding"))
+    )
+    return own_arithmetic or suspect.cause not in ("rounding", "underflow")
 
 
 @contextmanager

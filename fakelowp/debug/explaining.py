@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class Explanation:
     steps: Sequence[SumStep]
     exact: float
     result: float
+    remarks: Sequence[str] = ()
 
     def __str__(self) -> str:
         """A long sum shows its ends, and the steps that lost the most."""
@@ -53,6 +54,7 @@ class Explanation:
                 *lines,
                 f"result {self.result!r}; exact {self.exact!r};"
                 f" {len(shown)} of {len(self.steps)} steps shown",
+                *self.remarks,
             ]
         )
 
@@ -106,7 +108,6 @@ def explain(
 def explain_node(
     model: ModelLike, feeds: Feeds, name: str, index: Sequence[int], profile: ProfileLike | None
 ) -> Explanation:
-    """Of a Gemm, the product alone."""
     run = open_run(model, profile, "fp32")
     stage, inputs = baseline_inputs(run, name, feeds)
     if stage.node.op_type not in ("Gemm", "MatMul"):
@@ -119,4 +120,7 @@ def explain_node(
         x.mT if attributes.get(f"trans{side}") else x
         for x, side in zip(operands, "AB", strict=True)
     )
-    return explain(a, b, index, profile=run.settings.profile)
+    story = explain(a, b, index, profile=run.settings.profile)
+    if stage.node.op_type == "MatMul":
+        return story
+    return replace(story, remarks=["this is the Gemm's product alone, before alpha and the bias"])

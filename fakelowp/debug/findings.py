@@ -9,7 +9,8 @@ from typing import Any
 
 from fakelowp._messages import counted, listing, printable
 from fakelowp.arithmetic.formats import Format
-from fakelowp.debug.survey import Cause, NodeError
+from fakelowp.debug.causes import Cause
+from fakelowp.debug.survey import NodeError
 from fakelowp.testing.golden import Golden
 
 JSON_VERSION = 1
@@ -74,6 +75,12 @@ class Diff:
             return f"no findings: {self.title} is within the tolerance ({self.tolerance})"
         found = counted(len(self.findings), "finding")
         return f"{found}: {self.title} misses the tolerance ({self.tolerance})"
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from fakelowp.debug.html_report import to_html
+
+        return to_html(self)
 
     def __str__(self) -> str:
         lines = [

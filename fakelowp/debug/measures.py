@@ -19,7 +19,7 @@ def is_numeric(x: object) -> bool:
 
 
 def as_floats(x: Array) -> Array:
-    return x if x.dtype == np.float32 else x.astype(np.float64)
+    return x.astype(np.float32 if is_float(x.dtype) and x.itemsize <= 4 else np.float64, copy=False)
 
 
 def largest_magnitude(x: Array) -> float:

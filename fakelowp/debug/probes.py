@@ -101,3 +101,7 @@ class Crafter(NamedTuple):
             for shape, format in (((depth,), self.input), ((depth,), self.input), ((), self.output))
         ]
         return self._probes(*parts)
+
+    def matrices(self, m: int, k: int, n: int) -> Probes:
+        """The operands of one whole product, and not rows of probes."""
+        return self._probes(*map(self.rng.standard_normal, [(m, k), (k, n), (m, n)]))

@@ -1,19 +1,14 @@
 """Works out the arithmetic of a black box by eliminating candidates, a few parameters at a time."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from fakelowp.arithmetic.formats import (
-    BF16,
     FLOAT32,
-    FP16,
-    FP32,
     Format,
     FormatLike,
     Narrowing,
@@ -23,25 +18,20 @@ from fakelowp.arithmetic.profile_files import profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.units import (
     LONGEST_BLOCK,
-    AlignedSum,
-    Chain,
-    ExactSum,
-    LaneSum,
-    PairwiseSum,
     Unit,
-    WidenedSum,
 )
 from fakelowp.debug.black_boxes import BlackBox, black_box
+from fakelowp.debug.candidates import seeds, with_every_block, with_every_underflow
 from fakelowp.debug.probes import Crafter, Probes
 from fakelowp.kernels import native
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Array
 from fakelowp.ops.arrays import to_floats
 
-_FINAL_ROUNDINGS: tuple[Any, ...] = ("toward_zero", "nearest_even")
 _SIDE = 32  # Probes are the diagonal of products this large.
 _SHORT, _LONG = 3, 2 * LONGEST_BLOCK + 5
 _ROUNDS = 4
+_WHOLE_PRODUCTS = (32, _LONG, 32), (24, 40, 56), (40, 600, 24)  # M, K, N
 
 
 @dataclass(frozen=True)
@@ -102,9 +92,9 @@ def probe(
     craft = Crafter(np.random.default_rng(seed), input, output)
     lab = _Lab(function, output, epilogue)
 
-    seeds = lab.survivors(_seeds(input, output, epilogue), craft.graded(1024, _SHORT))
-    sized = lab.survivors(_each(_with_every_block, seeds), craft.graded(768, _LONG))
-    candidates: Iterable[Unit] = _each(_with_every_floor, sized[:12])
+    short = lab.survivors(seeds(input, output, epilogue), craft.graded(1024, _SHORT))
+    sized = lab.survivors(with_every_block(short), craft.graded(768, _LONG))
+    candidates = list(with_every_underflow(sized[:12]))
     for attempt in range(_ROUNDS + 1):
         fresh = [
             craft.faint(1024, 2),
@@ -112,26 +102,27 @@ def probe(
             craft.graded(2048, _LONG),
             craft.random(1024, _SHORT),
         ]
-        remaining = list(candidates)
-        for probes in fresh:
-            remaining = lab.survivors(remaining, probes)
+        remaining = reduce(lab.survivors, fresh, candidates)
         # Inputs that helped to choose a candidate do not count as its check.
-        if attempt and remaining and remaining[0] == next(iter(candidates)):
-            checked = sum(len(probes.c) for probes in fresh)
-            evidence = (
-                f"Probed: agreed on {checked} fresh dot products of finite values. "
-                "Covers the dot product only."
-            )
-            profile = Profile(
-                "probed",
-                output,
-                remaining[0],
-                evidence=evidence,
-                bias="epilogue" if epilogue else "accumulator",
-            )
-            return Identification(remaining[0], profile, checked)
+        if attempt and remaining and remaining[0] == candidates[0]:
+            whole = [craft.matrices(*shape) for shape in _WHOLE_PRODUCTS]
+            if all(lab.agrees(remaining[0], *matrices) for matrices in whole):
+                checked = sum(x.c.size for x in (*fresh, *whole))
+                return _identified(remaining[0], output, epilogue, checked)
+            break
         candidates = remaining
     return Identification(None, None, 0, lab.counterexample)
+
+
+def _identified(unit: Unit, output: Format, epilogue: bool, checked: int) -> Identification:
+    evidence = (
+        f"Probed: agreed on {checked} fresh dot products of finite values, up to"
+        f" {_WHOLE_PRODUCTS[-1][1]} long. Covers the dot product only."
+    )
+    bias: Any = "epilogue" if epilogue else "accumulator"
+    return Identification(
+        unit, Profile("probed", output, unit, evidence=evidence, bias=bias), checked
+    )
 
 
 class _Lab:
@@ -139,29 +130,34 @@ class _Lab:
         self._function, self._output, self._epilogue = function, Narrowing(output), epilogue
         self.counterexample: Counterexample | None = None
 
+    def _call(self, a: Array, b: Array, c: Array) -> Array:
+        d = to_floats(self._function(a.copy(), b.copy(), c.copy()), "the function's result")
+        if d.shape != c.shape:
+            raise ValueError(f"the function returned the shape {d.shape}, not {c.shape}")
+        return d
+
+    def _emulate(self, unit: Unit, a: Array, b: Array, c: Array) -> Array:
+        read = Narrowing(unit.input)
+        d = native.dot(a, b, None if self._epilogue else c, unit, (read, read), FLOAT32)
+        return native.round(d + c, self._output) if self._epilogue else d
+
     def _observe(self, probes: Probes) -> Array:
-        results = []
-        for first in range(0, len(probes.c), _SIDE):
-            a, b, c = probes.part(slice(first, first + _SIDE))
-            d = to_floats(self._function(a.copy(), b.T.copy(), np.diag(c)), "the function's result")
-            if d.shape != (len(c), len(c)):
-                raise ValueError(
-                    f"the function returned the shape {d.shape}, not {(len(c), len(c))}"
-                )
-            results.append(d.diagonal())
-        return np.concatenate(results)
+        parts = (probes.part(slice(i, i + _SIDE)) for i in range(0, len(probes.c), _SIDE))
+        return np.concatenate([self._call(a, b.T, np.diag(c)).diagonal() for a, b, c in parts])
 
     def _predict(self, unit: Unit, probes: Probes) -> Array:
-        start = None if self._epilogue else probes.c[:, None, None]
-        d = native.dot(
-            probes.a[:, None],
-            probes.b[..., None],
-            start,
-            unit,
-            (Narrowing(unit.input),) * 2,
-            FLOAT32,
-        ).ravel()
-        return native.round(d + probes.c, self._output) if self._epilogue else d
+        a, b, c = probes
+        return self._emulate(unit, a[:, None], b[..., None], c[:, None, None]).ravel()
+
+    def agrees(self, unit: Unit, a: Array, b: Array, c: Array) -> bool:
+        """On every element of one whole product."""
+        found, predicted = self._call(a, b, c), self._emulate(unit, a, b, c)
+        wrong = np.argwhere(_differ(found, predicted))
+        for i, j in wrong[:1]:
+            self.counterexample = Counterexample(
+                a[i], b[:, j], c[i, j].item(), found[i, j].item(), unit, predicted[i, j].item()
+            )
+        return not wrong.size
 
     def survivors(self, candidates: Iterable[Unit], probes: Probes) -> list[Unit]:
         """A probe that refutes one candidate likely refutes the next, so it is tried first."""
@@ -171,9 +167,9 @@ class _Lab:
         telling: list[int] = []
 
         def misses(unit: Unit, rows: Array) -> Array:
-            predicted, wanted = self._predict(unit, probes.part(rows)), observed[rows]
-            same = (predicted == wanted) & (np.signbit(predicted) == np.signbit(wanted))
-            return np.compress(~same & ~(np.isnan(predicted) & np.isnan(wanted)), rows)
+            return np.compress(
+                _differ(self._predict(unit, probes.part(rows)), observed[rows]), rows
+            )
 
         for unit in candidates:
             if telling and misses(unit, np.array(telling[-24:])).size:
@@ -196,71 +192,6 @@ class _Lab:
         return found
 
 
-def _valid(makers: Iterable[Callable[[], Unit]]) -> Iterator[Unit]:
-    for make in makers:
-        with suppress(ValueError):
-            yield make()
-
-
-def _each(expand: Callable[[Unit], Iterable[Unit]], units: Iterable[Unit]) -> list[Unit]:
-    return list({variant: None for unit in units for variant in expand(unit)})
-
-
-def _seeds(input: Format, output: Format, epilogue: bool) -> Iterator[Unit]:
-    """Three products cannot tell a block of 4 from a longer one. The plainest come first."""
-    for result in dict.fromkeys([FP32, output] if epilogue else [output]):
-        sums = [Format(result.exponent_bits, bits) for bits in range(result.mantissa_bits, 0, -1)]
-        sums = list(dict.fromkeys([*sums[:1], *[FP16] * (result == FP32), *sums]))
-        for accumulator, product, flush_products, flush_sums in itertools.product(
-            sums, dict.fromkeys([None, FP32, input, FP16, BF16]), *[(False, True)] * 2
-        ):
-            yield from _valid(
-                [
-                    partial(
-                        Chain,
-                        input,
-                        product=product,
-                        accumulator=accumulator,
-                        flush_products=flush_products,
-                        flush_sums=flush_sums,
-                    )
-                ]
-            )
-        for block in 4, 3, 2, 1:
-            sized: dict[str, Any] = {"block": block, "output": result}
-            yield from _valid(
-                partial(family, input, **sized)
-                for family in (ExactSum, PairwiseSum, LaneSum, partial(LaneSum, lanes=2))
-            )
-            for bits in range(36, 7, -1):
-                yield from _valid([partial(WidenedSum, input, alignment_bits=bits, **sized)])
-                for kept, rounding in itertools.product(
-                    range(result.mantissa_bits, 6, -1), _FINAL_ROUNDINGS
-                ):
-                    yield from _valid(
-                        [
-                            partial(
-                                AlignedSum,
-                                input,
-                                alignment_bits=bits,
-                                result_bits=kept,
-                                rounding=rounding,
-                                **sized,
-                            )
-                        ]
-                    )
-
-
-def _with_every_block(unit: Unit) -> Iterable[Unit]:
-    if isinstance(unit, Chain) or unit.block < 4:
-        return [unit]
-    return _valid(partial(replace, unit, block=block) for block in range(4, LONGEST_BLOCK + 1))
-
-
-def _with_every_floor(unit: Unit) -> Iterable[Unit]:
-    if not isinstance(unit, AlignedSum | WidenedSum):
-        return [unit]
-    lowest = unit.output.min_exponent
-    return (
-        replace(unit, exponent_floor=floor) for floor in (-300, *range(lowest - 30, lowest + 8))
-    )
+def _differ(x: Array, y: Array) -> Array:
+    same = (x == y) & (np.signbit(x) == np.signbit(y))
+    return np.asarray(~same & ~(np.isnan(x) & np.isnan(y)))

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
 from fakelowp._files import write_atomically
 from fakelowp._messages import counted, printable
@@ -26,7 +27,8 @@ from fakelowp.testing.batches import Feeds, Progress, as_batches, each
 from fakelowp.testing.trials import proves_nothing
 
 _RUNS_PER_SURVEY = 3
-_SENSITIVE_STEPS = 4
+_MOST_URGENT = 1000.0  # In steps of the format.
+_FADING = 0.75  # Of a node's urgency, what reaches the one before it.
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def tune(
     """The tolerance is that of `diff`, on every batch, against the outputs under fp32 or, if they
     are given by name, the `expected` ones."""
     batches = as_batches(feeds)
-    run = open_run(model, profile, "fp32")
+    run = open_run(model, profile, "fp32", keep_fp32=None)
     tolerance = tolerance_for(run.settings.profile, run.settings.baseline, rtol, atol)
     work = partial(survey, run, thorough=True)
     surveys = list(each(work, batches, executor, progress, "surveying"))
@@ -79,10 +81,10 @@ def tune(
     strong = _strongly_suspected(run, surveys, unstorable)
     order = _by_priority(run, surveys, strong)
     nothing, everything = Names(), Names(stage.name for stage in order)
-    known = {
-        everything: max(map(tolerance.excess, (s.baseline for s in surveys), wanted)),
-        nothing: max(map(tolerance.excess, (s.tested for s in surveys), wanted)),
-    }
+    known = {nothing: max(s.excess(tolerance, x) for s, x in zip(surveys, wanted, strict=True))}
+    widened = any(stage.widens for stage in run.stages)
+    if not widened:
+        known[everything] = max(map(tolerance.excess, (s.baseline for s in surveys), wanted))
     surveyed = len(known)
 
     def excess(kept: Names) -> float:
@@ -95,12 +97,16 @@ def tune(
 
     def failure(reason: str) -> Tuning:
         verdict = f"no set can meet the tolerance ({tolerance}): {reason}"
-        return Tuning(False, [], known[everything], _RUNS_PER_SURVEY, verdict, run.settings)
+        return Tuning(False, [], min(known.values()), _RUNS_PER_SURVEY, verdict, run.settings)
 
     if any(proves_nothing(filter(is_numeric, x.values())) for x in wanted):
         return failure("even in float32 every output is NaN")
-    if min(known.values()) > 1:
-        return failure("even float32 throughout misses it")
+    if known[nothing] > 1 and excess(everything) > 1:
+        return failure(
+            "the model itself declares 16-bit tensors; tune its float32 original"
+            if widened
+            else "even float32 throughout misses it"
+        )
     count = len(strong) if known[nothing] > 1 else 0
     while excess(Names(stage.name for stage in order[:count])) > 1:
         count = 2 * count + 2
@@ -127,7 +133,7 @@ def _excess(
     run: ComparisonRun, kept: Names, tolerance: Tolerance, batch: tuple[Feeds, Values]
 ) -> float:
     def execute(stage: Stage, values: Values) -> Values:
-        return (stage.baseline if stage.name in kept else stage.tested).execute(values)
+        return (stage.kept if stage.name in kept else stage.tested).execute(values)
 
     feeds, wanted = batch
     try:
@@ -157,41 +163,32 @@ def _strongly_suspected(
 def _by_priority(
     run: ComparisonRun, surveys: Sequence[Survey], strong: Sequence[Stage]
 ) -> list[Stage]:
-    """The strong suspects; then what amplifies its inputs' errors, and what feeds that, nearest
-    first; then the rest, by their own errors."""
-    stages = {node: stage for stage in run.stages for node in stage.nodes}
-    sensitivity = {
-        stage: max(s.sensitivity.get(stage.name, 0) for s in surveys) for stage in run.stages
-    }
-    ranked = sorted(run.stages, key=lambda stage: -sensitivity[stage])
-    amplifiers = [s for s in ranked if sensitivity[s] > _SENSITIVE_STEPS]
-    order = dict.fromkeys([*strong, *amplifiers])
-    level = list(order)
-    while level:
-        level = list(
-            {
-                stages[p]: None
-                for stage in level
-                for p in stage.nodes[0].predecessors()
-                if stages[p] not in order
-            }
+    """The strong suspects; then what amplifies its inputs' errors most, or is shortly before it."""
+    suspected = set(strong)
+    urgency: dict[ir.Node, float] = {}
+    for stage in reversed(run.stages):
+        own = max(s.sensitivity.get(stage.name, 0) for s in surveys)
+        readers = max((urgency.get(node, 0) for node in stage.node.successors()), default=0)
+        found = max(
+            _MOST_URGENT if stage in suspected else min(own, _MOST_URGENT),
+            readers * (1 if stage.exact else _FADING),
         )
-        order.update(dict.fromkeys(level))
-    return [
-        stage
-        for stage in order | dict.fromkeys(ranked)
-        if stage.emulated and (not stage.moves or stage in strong)
-    ]
+        urgency.update(dict.fromkeys(stage.nodes, found))
+    others = [s for s in run.stages if s.emulated and not s.moves and s not in suspected]
+    return [*strong, *sorted(others, key=lambda stage: -urgency[stage.node])]
 
 
-def _linked(stages: Sequence[Stage], unstorable: set[str]) -> list[Names]:
-    """Groups the stages between which a value passes that storage cannot hold."""
+def _linked(stages: Sequence[Stage], unstorable: set[str]) -> list[list[str]]:
+    """Groups the stages between which a value passes that storage cannot hold, and runs of
+    stages that only hand digits on."""
+    exact = {stage.node for stage in stages if stage.exact}
     group_of = {stage.node: [stage] for stage in stages}
     for stage in stages:
         for value in stage.region.inputs:
             ours, theirs = group_of[stage.node], group_of.get(value.producer() or stage.node)
-            if value.name in unstorable and theirs and theirs is not ours:
+            handed_on = stage.exact and value.producer() in exact
+            if (value.name in unstorable or handed_on) and theirs and theirs is not ours:
                 theirs += ours
                 group_of.update({member.node: theirs for member in ours})
     groups = {id(group): group for group in group_of.values()}
-    return [Names(stage.name for stage in group) for group in groups.values()]
+    return [[stage.name for stage in group] for group in groups.values()]

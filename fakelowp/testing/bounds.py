@@ -113,7 +113,7 @@ def _dot_interval(
 ) -> tuple[Floats, Floats]:
     a, b = (reference.round(x, to).astype(np.float64) for x, to in zip((a, b), read, strict=True))
     smallest = [format.smallest_normal for format in unit.inputs]
-    if isinstance(unit, PairwiseSum):
+    if isinstance(unit, PairwiseSum) or (isinstance(unit, BlockUnit) and unit.flush_operands):
         a, b = (x * ~(np.abs(x) < limit) for x, limit in zip((a, b), smallest, strict=True))
     if isinstance(unit, Chain) and unit.flush_products:
         a, b = map(flush, (a, b), smallest)

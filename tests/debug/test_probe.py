@@ -30,6 +30,7 @@ UNLISTED = [
     fl.get_profile("nnpi-acc16").unit,
     fl.get_profile("bf16-acc16").unit,
     fl.ExactSum("fp16", block=32),
+    fl.AlignedSum("fp16", block=16, alignment_bits=25, flush_operands=True),
 ]
 
 
@@ -48,8 +49,11 @@ def test_it_recovers_an_equivalent(unit, rng):
         assert_same_bits(fl.mma(*operands, found.unit), fl.mma(*operands, unit))
 
 
+hopper = partial(fl.mma, unit=fl.matrix_unit("hopper", "fp16"))
+
+
 def reversed_hopper(a, b, c):
-    return fl.mma(a[:, ::-1], b[::-1], c, fl.matrix_unit("hopper", "fp16"))
+    return hopper(a[:, ::-1], b[::-1], c)
 
 
 def test_what_fits_no_candidate_gets_a_counterexample():
@@ -58,6 +62,25 @@ def test_what_fits_no_candidate_gets_a_counterexample():
     assert (result.unit, result.toml) == (None, None)
     operands = x.a[None], x.b[:, None], np.float32([[x.c]])
     assert reversed_hopper(*operands) == x.found != x.predicted == fl.mma(*operands, x.closest)
+
+
+def split_beyond_256(a, b, c):
+    return hopper(a[:, :256], b[:256], c) + hopper(a[:, 256:], b[256:], None)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b, c: hopper(a, b, c).T,
+        lambda a, b, c: hopper(a, b, c.diagonal()),
+        lambda a, b, c: np.tril(hopper(a, b, c)),
+        split_beyond_256,
+    ],
+)
+def test_what_is_right_only_on_the_diagonal_or_for_short_sums_is_not_certified(function):
+    result = fl.probe(function, "fp16")
+    assert result.unit is None
+    assert result.counterexample.found != result.counterexample.predicted
 
 
 def test_a_backend_from_the_command_line(cli, tmp_path):

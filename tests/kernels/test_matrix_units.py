@@ -36,6 +36,8 @@ CUSTOM = [
     fl.LaneSum("bf16", block=64, lanes=2),
     fl.ExactSum("tf32", block=7),
     fl.PairwiseSum("e5m2", block=16),
+    fl.AlignedSum("bf16", block=16, alignment_bits=25, flush_operands=True),
+    fl.WidenedSum("e4m3", input_b="e5m2", block=32, alignment_bits=25, flush_operands=True),
 ]
 
 

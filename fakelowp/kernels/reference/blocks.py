@@ -30,6 +30,11 @@ def sum_by_blocks(
 ) -> Array:
     padding = -a.shape[-1] % unit.block
     operands = [a, b.mT]
+    if unit.flush_operands:
+        operands = [
+            np.where(np.abs(x) < format.smallest_normal, 0, x)
+            for x, format in zip(operands, unit.inputs, strict=True)
+        ]
     if scales and isinstance(unit, AlignedSum):
         run_of_k = np.arange(a.shape[-1]) // unit.scale_block
         operands += [scales[0][..., run_of_k], scales[1].mT[..., run_of_k]]

@@ -1,0 +1,77 @@
+"""The units that probe considers, a few parameters at a time."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format
+from fakelowp.arithmetic.units import (
+    LONGEST_BLOCK,
+    AlignedSum,
+    Chain,
+    ExactSum,
+    LaneSum,
+    PairwiseSum,
+    Unit,
+    WidenedSum,
+)
+
+_BOTH = False, True
+
+
+def _grid(make: Callable[..., Unit], *arguments: Any, **choices: Iterable[Any]) -> Iterator[Unit]:
+    """Every valid combination of the choices; the last varies fastest."""
+    for values in itertools.product(*choices.values()):
+        with suppress(ValueError):
+            yield make(*arguments, **dict(zip(choices, values, strict=True)))
+
+
+def seeds(input: Format, output: Format, epilogue: bool) -> Iterator[Unit]:
+    """Three products cannot tell a block of 4 from a longer one. The plainest come first."""
+    for result in dict.fromkeys([FP32, output] if epilogue else [output]):
+        sums = [Format(result.exponent_bits, bits) for bits in range(result.mantissa_bits, 0, -1)]
+        yield from _grid(
+            Chain,
+            input,
+            accumulator=dict.fromkeys([*sums[:1], *[FP16] * (result == FP32), *sums]),
+            product=dict.fromkeys([None, FP32, input, FP16, BF16]),
+            flush_products=_BOTH,
+            flush_sums=_BOTH,
+        )
+        for block in 4, 3, 2, 1:
+            sized: dict[str, list[Any]] = {"block": [block], "output": [result]}
+            yield from _grid(ExactSum, input, **sized)
+            yield from _grid(PairwiseSum, input, **sized)
+            yield from _grid(LaneSum, input, lanes=[1, 2], **sized)
+            for bits in range(36, 7, -1):
+                yield from _grid(WidenedSum, input, alignment_bits=[bits], **sized)
+                yield from _grid(
+                    AlignedSum,
+                    input,
+                    alignment_bits=[bits],
+                    result_bits=range(result.mantissa_bits, 6, -1),
+                    rounding=["toward_zero", "nearest_even"],
+                    **sized,
+                )
+
+
+def with_every_block(units: Iterable[Unit]) -> Iterator[Unit]:
+    for unit in units:
+        if isinstance(unit, Chain) or unit.block < 4:
+            yield unit
+        else:
+            yield from _grid(replace, unit, block=range(4, LONGEST_BLOCK + 1))
+
+
+def with_every_underflow(units: Iterable[Unit]) -> Iterator[Unit]:
+    for unit in units:
+        if isinstance(unit, AlignedSum | WidenedSum):
+            lowest = unit.output.min_exponent
+            floors = -300, *range(lowest - 30, lowest + 8)
+            yield from _grid(replace, unit, flush_operands=_BOTH, exponent_floor=floors)
+        else:
+            yield from (
+                [unit] if isinstance(unit, Chain) else _grid(replace, unit, flush_operands=_BOTH)
+            )

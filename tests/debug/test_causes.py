@@ -1,0 +1,90 @@
+"""Failures beyond the classic ones: who is blamed, and for what."""
+
+import numpy as np
+import pytest
+
+import fakelowp as fl
+from fakelowp.testing import Golden
+
+from support.backends import Toy
+from support.failures import FAILURES
+from support.models import f32, mlp, normal, parse
+
+pytestmark = pytest.mark.filterwarnings("ignore::fakelowp.HostFallbackWarning")
+
+RMS, LARGE = FAILURES["rms"].body, FAILURES["rms"].x
+RAMP = np.arange(400, dtype=np.float32)
+CONSTANTS = {"k": f32(0.7), "last": f32(2999), "table": np.arange(3000, dtype=np.float32) % 7}
+LOOK_UP = "at = Mul(x, last) i = Cast<to = 7>(at) y = Gather(table, i)"
+
+
+def model_of(body, dtype="float"):
+    return parse(f"({dtype}[n] x) => (y) {{ {body} }}", **CONSTANTS)
+
+
+def blamed(result):
+    return [(finding.node, finding.cause) for finding in result.findings]
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "options", "expected"),
+    [
+        (RMS, f32(1e-4, 1e-4, 2e-4, 0), {}, ("square", "underflow")),
+        (RMS, f32(1e-4, 1e-4, 2e-4, 1e-7), {}, ("square", "underflow")),
+        (RMS, LARGE, {"keep_fp32": ["square", "mean"]}, ("mean", "overflow")),
+        ("s = ReduceSumSquare(x) r = Sqrt(s) y = Div(x, r)", LARGE, {}, ("s", "overflow")),
+        (
+            "s = Shape(x) e = ConstantOfShape<value = float[1] {1e-12}>(s) y = Div(x, e)",
+            f32(0, 0),
+            {},
+            ("e", "underflow"),
+        ),
+        ("a = Mul(x, k) b = Relu(a) c = Neg(b) y = Sin(c)", RAMP, {}, ("a", "rounding")),
+        ("a = Relu(x) y = Sin(a)", RAMP * f32(0.7), {}, ("x", "rounding")),
+        (LOOK_UP, f32(0, 0.5, 1), {}, ("at", "rounding")),
+        (
+            "y = MatMul(x, table)",
+            np.full(3000, 1e-4, "f4"),
+            {"profile": "h100-e4m3"},
+            ("y", "underflow"),
+        ),
+    ],
+)
+def test_the_only_finding(body, x, options, expected):
+    assert blamed(fl.diff(model_of(body), {"x": x}, **options)) == [expected]
+
+
+def test_an_index_that_rounding_sends_out_of_range_is_repaired():
+    model, feeds = model_of(LOOK_UP), {"x": f32(0, 0.5, 1)}
+    assert "index 3000 is out of bounds" in str(fl.diff(model, feeds))
+    assert fl.tune(model, feeds).keep_fp32 == ["at", "i"]
+
+
+def test_a_model_that_declares_float16_has_a_float32_baseline(tmp_path):
+    model, feeds = model_of(RMS, "float16"), {"x": LARGE.astype(np.float16)}
+    result = fl.diff(model, feeds)
+    assert blamed(result) == [("square", "overflow")]
+    result.findings[0].save(tmp_path / "square.golden")
+    assert np.isinf(Golden.load(tmp_path / "square.golden").outputs["square"]).all()
+    assert "declares 16-bit tensors" in str(fl.tune(model, feeds))
+    assert fl.diff(model, {"x": np.float16([1, 2, 3])}).ok
+
+
+def test_a_baseline_that_overflows_is_pointed_out():
+    result = fl.diff(model_of(RMS), {"x": LARGE}, profile="bf16-acc32", against="fp16-acc32")
+    assert "itself overflows at node 'square'" in result.remarks[0]
+
+
+def test_tune_does_not_lean_on_what_an_offloaded_model_keeps():
+    offloaded = fl.offload(model_of(RMS), keep_fp32=["square"])
+    assert fl.tune(offloaded, {"x": LARGE}).keep_fp32 == ["square", "mean", "root"]
+
+
+def test_a_backend_that_returns_the_wrong_shape():
+    class Clipping(Toy):
+        def compile(self, model, profile):
+            run = super().compile(model, profile)
+            return lambda feeds: [y[:, 1:] for y in run(feeds)]
+
+    first = fl.diff(mlp(), {"x": normal(3, 24)}, backend=Clipping()).findings[0]
+    assert (first.cause, "the shape" in first.values) == ("mismatch", True)
