@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.20...4.0)
 project(fakelowp LANGUAGES CXX)
 
 option(FAKELOWP_WERROR "Treat warnings as errors" OFF)
+option(FAKELOWP_CHECKS "Build the programs in tests/native instead of the extension" OFF)
+set(FAKELOWP_SANITIZE "" CACHE STRING "What to pass to -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -22,6 +24,11 @@ target_include_directories(settings INTERFACE bindings)
 target_compile_options(settings INTERFACE
   -Wall -Wextra -ffp-contract=off -fno-fast-math -fno-math-errno -fno-lto
   $<$<BOOL:${FAKELOWP_WERROR}>:-Werror>)
+if(FAKELOWP_SANITIZE)
+  target_compile_options(settings INTERFACE
+    -fsanitize=${FAKELOWP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
+  target_link_options(settings INTERFACE -fsanitize=${FAKELOWP_SANITIZE})
+endif()
 
 set(INSTRUCTION_SETS baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -48,6 +55,14 @@ foreach(isa IN LISTS INSTRUCTION_SETS)
 endforeach()
 add_library(kernels STATIC ${OBJECTS})
 target_link_libraries(kernels PUBLIC settings Threads::Threads)
+
+if(FAKELOWP_CHECKS)
+  foreach(program digest pool)
+    add_executable(${program} tests/native/${program}.cpp)
+    target_link_libraries(${program} PRIVATE kernels)
+  endforeach()
+  return()
+endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)

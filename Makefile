@@ -2,10 +2,18 @@ PYTHON ?= python3
 DEV := .venv/bin
 DEMO := .venv-demo/bin
 STUBGEN := $(DEV)/python -m nanobind.stubgen --quiet -m fakelowp._native
-CXX_SOURCES := $(shell find bindings -name '*.cpp' -o -name '*.hpp')
+CXX_SOURCES := $(shell find bindings tests/native -name '*.cpp' -o -name '*.hpp')
 PY_SOURCES := $(shell find fakelowp pytest_fakelowp -name '*.py')
+NATIVE_TESTS := tests/kernels tests/ops tests/recorded tests/caffe2
+WITH_TOOLS := PATH="$(CURDIR)/$(DEV):$$PATH"
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lint format bench dev stub clean
+# $(call build_check,FOLDER,PROGRAM,OPTIONS) builds a program of tests/native.
+build_check = export $(WITH_TOOLS) && cmake -B build/$(1) -G Ninja --log-level=WARNING \
+	-DCMAKE_BUILD_TYPE=Release -DFAKELOWP_CHECKS=ON -DFAKELOWP_WERROR=ON $(3) \
+	&& cmake --build build/$(1) --target $(2) -- --quiet
+
+.PHONY: demo test lint format bench sanitize asan tsan portable dev stub clean
 
 demo: .venv-demo/installed
 	$(DEMO)/fakelowp verify
@@ -30,6 +38,37 @@ format: .venv/tools
 bench: dev
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(DEV)/python -m benchmarks $(BENCH_ARGS)
 
+sanitize: asan tsan
+
+# The tests run in an environment that has its own fakelowp, and borrows the rest from .venv.
+asan: dev
+	$(PYTHON) -m venv --without-pip build/asan/env
+	$(DEV)/python -c '$(SITE)' > "$$(build/asan/env/bin/python -c '$(SITE)')/borrowed.pth"
+	$(WITH_TOOLS) pip --python build/asan/env/bin/python install --quiet --ignore-installed \
+		--no-deps --no-build-isolation . -Cbuild-dir=build/asan/cmake -Cinstall.strip=false \
+		-Ccmake.build-type=RelWithDebInfo -Ccmake.define.FAKELOWP_SANITIZE=address,undefined
+	PYTHONSAFEPATH=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		build/asan/env/bin/python -m pytest -n auto --capture=sys $(or $(PYTEST_ARGS),$(NATIVE_TESTS))
+
+# ThreadSanitizer cannot cope with the address randomisation of recent kernels.
+tsan: .venv/tools
+	$(call build_check,tsan,pool,-DFAKELOWP_SANITIZE=thread)
+	setarch -R build/tsan/pool
+
+# Needs clang, g++-aarch64-linux-gnu and qemu-user.
+portable: .venv/tools
+	$(call build_check,gcc,digest,-DCMAKE_CXX_COMPILER=g++)
+	$(call build_check,clang,digest,-DCMAKE_CXX_COMPILER=clang++)
+	$(call build_check,aarch64,digest,-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64)
+	build/gcc/digest > build/gcc.digest
+	build/clang/digest > build/clang.digest
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/digest > build/aarch64.digest
+	diff build/gcc.digest build/clang.digest
+	diff build/gcc.digest build/aarch64.digest
+	@echo "$$(wc -l < build/gcc.digest) checksums agree between GCC, Clang and AArch64"
+
 dev: .venv/installed
 
 stub: dev
@@ -44,7 +83,7 @@ clean:
 	touch $@
 
 .venv/installed: .venv/tools pyproject.toml CMakeLists.txt $(CXX_SOURCES)
-	PATH="$(CURDIR)/$(DEV):$$PATH" $(DEV)/pip install --quiet --no-build-isolation --editable . \
+	$(WITH_TOOLS) $(DEV)/pip install --quiet --no-build-isolation --editable . \
 		--config-settings=build-dir=build/dev --config-settings=cmake.define.FAKELOWP_WERROR=ON
 	touch $@
 

@@ -18,13 +18,19 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("fakelowp")
 
 
+OPT_IN = {"download": "downloads a model", "huge": "needs 12 GB of memory"}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--download", action="store_true", help="run the tests that download models")
+    for marker, reason in OPT_IN.items():
+        parser.addoption(f"--{marker}", action="store_true", help=f"also run what {reason}")
+    parser.addoption("--fuzz", type=int, default=150, help="examples per fuzz test")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("download") and not item.config.getoption("--download"):
-        pytest.skip("downloads a model; pass --download")
+    for marker, reason in OPT_IN.items():
+        if item.get_closest_marker(marker) and not item.config.getoption(marker):
+            pytest.skip(f"{reason}; pass --{marker}")
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/layout.hpp"
-#include "core/threads.hpp"
+#include "python/gil.hpp"
 
 namespace fakelowp {
 
@@ -72,17 +72,6 @@ inline Walk walk_over(const Output<float>& out, const Strided<float>& a, const S
 inline Matrix last_matrix(const Strided<float>& array) {
   require(array.ndim() >= 2, "a matrix needs two axes");
   return {array.data(), array.stride(array.ndim() - 2), array.stride(array.ndim() - 1)};
-}
-
-// Runs a kernel without the GIL. If a signal handler raised meanwhile, raises that.
-template <class Kernel>
-auto released(Kernel kernel) {
-  try {
-    const nb::gil_scoped_release release;
-    return kernel();
-  } catch (const Interrupted&) {
-    throw nb::python_error();
-  }
 }
 
 }  // namespace fakelowp

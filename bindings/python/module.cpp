@@ -107,8 +107,5 @@ NB_MODULE(_native, m) {
   fakelowp::bind_dot(m);
   fakelowp::bind_nnpi(m);
   fakelowp::bind_settings(m);
-  fakelowp::set_interrupt_poll([] {
-    const nanobind::gil_scoped_acquire acquire;
-    return PyErr_CheckSignals() != 0;
-  });
+  fakelowp::set_interrupt_poll(fakelowp::signal_handler_raised);
 }

@@ -76,7 +76,7 @@ READERS: dict[str, tuple[Callable[[Path], dict[str, Array]], str]] = {
 }
 _DAMAGE = (
     ValueError, TypeError, KeyError, EOFError, RuntimeError, OverflowError, SyntaxError,
-    TokenError, zipfile.BadZipFile, zlib.error, DecodeError,
+    OSError, TokenError, zipfile.BadZipFile, zlib.error, DecodeError,
 )  # fmt: skip
 
 

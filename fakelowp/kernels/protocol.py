@@ -1,6 +1,7 @@
 """What operators may ask of an implementation of the arithmetic."""
 
 import math
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -118,8 +119,16 @@ class Kernels(Protocol):
 
 
 def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    batch = a[:-2] if len(b) == 2 or a[:-2] == b[:-2] else np.broadcast_shapes(a[:-2], b[:-2])
+    batch = a[:-2] if len(b) == 2 or a[:-2] == b[:-2] else _broadcast(a[:-2], b[:-2])
     shape = (*batch, a[-2], b[-1])
     if math.prod(shape) > _ADDRESSABLE:
         raise MemoryError(f"a product of shape {shape} is larger than any memory")
     return shape
+
+
+def _broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """NumPy's has one error for shapes that do not fit and for a result that is too large."""
+    pairs = list(zip_longest(a[::-1], b[::-1], fillvalue=1))[::-1]
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise ValueError(f"the shapes {a} and {b} do not broadcast")
+    return tuple(y if x == 1 else x for x, y in pairs)

@@ -10,7 +10,7 @@ import fakelowp as fl
 from fakelowp import _native
 from fakelowp.testing import assert_same_bits
 
-from support.models import normal
+from support.models import mlp, normal
 from support.processes import run_python
 
 
@@ -21,6 +21,14 @@ def test_concurrent_callers(threads):
         results = list(pool.map(lambda x: fl.matmul(x, x), inputs))
     for x, result in zip(inputs, results, strict=True):
         assert_same_bits(result, fl.matmul(x, x))
+
+
+def test_threads_share_a_session():
+    session, inputs = fl.Session(mlp()), [{"x": normal(rows, 24)} for rows in range(400, 464)] * 4
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda feeds: session.run(None, feeds), inputs))
+    for feeds, result in zip(inputs, results, strict=True):
+        assert_same_bits(result, session.run(None, feeds))
 
 
 def test_flushing_subnormals_elsewhere_changes_nothing(backend, threads):
@@ -40,11 +48,14 @@ def test_flushing_subnormals_elsewhere_changes_nothing(backend, threads):
     assert_same_bits(rounded, expected[1])
 
 
-def test_a_forked_child_has_a_working_pool():
+def test_a_child_forked_during_a_product_has_a_working_pool():
     status = run_python("""
-        import os, numpy as np, fakelowp as fl
+        import os, threading, numpy as np, fakelowp as fl
         fl.set_num_threads(2)
         x = np.ones((400, 400), np.float32)
+        endless = np.broadcast_to(np.float32(1), (1000, 10**9))
+        fl.matmul(x, x)
+        threading.Thread(target=fl.matmul, args=(endless, endless.T), daemon=True).start()
         fl.matmul(x, x)
         if not os.fork():
             os._exit(int(fl.matmul(x, x).min()) % 256)
@@ -53,8 +64,27 @@ def test_a_forked_child_has_a_working_pool():
     assert status == str(400 % 256)
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_ctrl_c_stops_a_matmul_that_would_take_hours(count):
+@pytest.mark.parametrize("depth", [100, 10**9])
+def test_python_can_exit_while_a_daemon_thread_computes(depth):
+    output = run_python(f"""
+        import threading, time, numpy as np, fakelowp as fl
+        x = np.broadcast_to(np.float32(1), (300, {depth}))
+        class SlowToGo:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+        def work():
+            while True:
+                fl.matmul(x, x.T)
+        lingering = SlowToGo()
+        threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.2)
+        print("done")
+    """)
+    assert output == "done"
+
+
+@pytest.mark.parametrize(("count", "rows"), [(1, 1000), (2, 1000), (2, 1)])
+def test_ctrl_c_stops_a_matmul_that_would_take_hours(count, rows):
     output = run_python(f"""
         import signal, numpy as np, fakelowp as fl
         fl.set_num_threads({count})
@@ -62,7 +92,7 @@ def test_ctrl_c_stops_a_matmul_that_would_take_hours(count):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         try:
-            fl.matmul(x, x.T)
+            fl.matmul(x[:{rows}], x.T)
         except KeyboardInterrupt:
             print(fl.matmul(x[0, :5], x[0, :5]))
     """)

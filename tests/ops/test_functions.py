@@ -104,6 +104,11 @@ HUGE = np.broadcast_to(np.float32(1), (10**8, 1))
         (lambda: fl.matmul(X, X.T, backend="gpu"), ValueError, "'gpu'; use one of: native, ref"),
         (lambda: fl.matmul(X, X.T, profile=None), TypeError, "profile must be a name"),
         (lambda: fl.matmul(HUGE, HUGE.T), MemoryError, "allocate"),
+        (
+            lambda: fl.matmul(HUGE[..., None, None], np.broadcast_to(X[0, 0], (10**12, 1, 1))),
+            MemoryError,
+            "larger than any",
+        ),
         (lambda: fl.round(X + 1j, "fp16"), TypeError, "x has dtype complex64"),
         (lambda: fl.round([2**60 + 1], "fp16"), ValueError, "beyond 2"),
         (lambda: fl.round([[1.0], []], "fp16"), ValueError, "x is not an array"),

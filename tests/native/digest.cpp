@@ -1,0 +1,257 @@
+// Prints a checksum of each kernel's results on fixed inputs. Every compiler and every CPU must
+// print the same; it fails by itself if two instruction sets of this CPU disagree.
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <map>
+#include <random>
+
+#include "core/kernels.hpp"
+#include "core/threads.hpp"
+
+namespace {
+
+using namespace fakelowp;
+using Floats = std::vector<float>;
+using Digests = std::map<std::string, std::uint64_t>;
+
+constexpr float kMax = 0x1.FFFFFEp127f;
+constexpr Narrowing kSingle{23, -126, kMax, INFINITY, true}, kHalf{10, -14, 65504, INFINITY, true},
+    kClampedHalf{10, -14, 65504, 65504, true}, kBfloat{7, -126, 0x1.FEp127f, INFINITY, true},
+    kTf32{10, -126, 0x1.FFCp127f, INFINITY, true}, kE4m3{3, -6, 448, NAN, true},
+    kE5m2fnuz{2, -15, 57344, 57344, false}, kE2m1{1, 0, 6, 6, true},
+    kThirteenBits{13, -126, 0x1.FFF8p127f, INFINITY, true};
+constexpr Narrowing kFormats[] = {kSingle, kHalf, kClampedHalf, kBfloat, kE4m3, kE5m2fnuz};
+
+struct Exponents {
+  int low, high;
+};
+// Ordinary, around fp16's subnormals, around float32's, and everything with infinities and NaN.
+constexpr Exponents kOrdinary{-3, 2}, kRanges[] = {kOrdinary, {-26, -8}, {-127, -120}, {-127, 128}};
+
+class Run {
+ public:
+  explicit Run(const Kernels& kernels) : k_(kernels) {}
+
+  Digests all() {
+    for (const Exponents range : kRanges) {
+      rounding(range), elementwise(range), chains(range), matrix_units(range), nnpi(range);
+    }
+    return digests_;
+  }
+
+ private:
+  // Unlike the standard's distributions, its engines are the same everywhere.
+  Floats values(Index count, Exponents range) {
+    Floats x(count);
+    for (float& value : x) {
+      const std::uint32_t exponent = range.low + 127 + random_() % (range.high - range.low + 1);
+      const std::uint32_t bits = random_(), kind = random_() % 16;
+      const std::uint32_t kept = kind < 4 ? 0x807FF000 : kind == 4 ? 0x80000000 : 0x807FFFFF;
+      value = std::bit_cast<float>((bits & kept) | (kind == 5 ? 0 : exponent << 23));
+    }
+    return x;
+  }
+
+  void note(const std::string& name, const Floats& results) {
+    std::uint64_t& digest = digests_[name];
+    for (const float x : results) {
+      digest = (digest ^ (x == x ? std::bit_cast<std::uint32_t>(x) : 1)) * 0x9E3779B97F4A7C15u;
+      digest ^= digest >> 32;
+    }
+  }
+
+  static std::string named(const char* name, int number) {
+    return std::string(name).append(" ").append(std::to_string(number));
+  }
+
+  static Walk flat(Index size) {
+    Walk walk;
+    walk.append({size, 1, 1});
+    return walk;
+  }
+
+  void rounding(Exponents range) {
+    constexpr Index kSize = 1003;
+    const Floats x = values(kSize, range);
+    std::vector<double> doubles(x.begin(), x.end());
+    for (double& value : doubles) value *= 1 + 0x1p-40;
+    Floats out(kSize);
+    for (int mode = 0; mode <= static_cast<int>(Rounding::stochastic); ++mode) {
+      for (const Narrowing& to : kFormats) {
+        k_.round({x.data(), false, out.data(), kSize, to, static_cast<Rounding>(mode), 7});
+        note(named("round", mode), out);
+        k_.round({doubles.data(), true, out.data(), kSize, to, static_cast<Rounding>(mode), 7});
+        note(named("round doubles", mode), out);
+      }
+    }
+  }
+
+  void elementwise(Exponents range) {
+    constexpr Index kRows = 21, kLength = 51, kSize = kRows * kLength;
+    const Floats a = values(kSize, range), b = values(kSize, kOrdinary);
+    Floats out(kSize);
+    for (const Narrowing& to : kFormats) {
+      const MapCall map{a.data(), b.data(), out.data(), flat(kSize), to, to};
+      for (int op = 0; op <= static_cast<int>(Unary::cos); ++op) {
+        k_.unary(static_cast<Unary>(op), map), note(named("unary", op), out);
+      }
+      for (int op = 0; op <= static_cast<int>(Binary::pow); ++op) {
+        k_.binary(static_cast<Binary>(op), map), note(named("binary", op), out);
+      }
+      k_.multiply_add(b.data(), map), note("multiply_add", out);
+      k_.softmax({a.data(), out.data(), {kRows, kLength, 1}, to, to}), note("softmax", out);
+      for (const Lines lines : {Lines{kRows, kLength, 1}, Lines{3, kLength, kRows / 3}}) {
+        for (int op = 0; op <= static_cast<int>(Reduction::min); ++op) {
+          Floats totals(kRows);
+          k_.reduce(static_cast<Reduction>(op), {a.data(), totals.data(), lines, to, to});
+          note(named("reduce", op), totals);
+        }
+      }
+    }
+    const Distance distance = k_.distance(a.data(), b.data(), kSize);
+    note("distance", {distance.gap, distance.magnitude});
+  }
+
+  // With few and with many rows; B plain, transposed and packed.
+  void product(const std::string& name, const Unit& unit, const Narrowing& read,
+               const Narrowing& sums, Exponents range) {
+    constexpr Index kDepth = 70, kColumns = 67, kRuns = 5;
+    for (const Index rows : {1, 3, 7}) {
+      const Floats a = values(rows * kDepth, range), b = values(kDepth * kColumns, kOrdinary);
+      Floats c = values(rows * kColumns, range), scales(kRuns * kColumns);
+      k_.round({c.data(), false, c.data(), rows * kColumns, sums, Rounding::nearest_even, 0});
+      for (float& scale : scales) scale = 1 << random_() % 9;
+      const Matrix plain{b.data(), kColumns, 1}, transposed{b.data(), 1, kDepth};
+      const Packed packed = k_.pack(plain, kDepth, kColumns, read);
+      const MatrixUnit* const blocks = std::get_if<MatrixUnit>(&unit);
+      const float* const scale = blocks && blocks->scale_block ? scales.data() : nullptr;
+      for (int layout = 0; layout < 3; ++layout) {
+        Floats out = c;
+        k_.dot({{a.data(), kDepth, 1},
+                layout ? plain : transposed,
+                layout == 2 ? &packed : nullptr,
+                out.data(),
+                {},
+                rows,
+                kDepth,
+                kColumns,
+                true,
+                unit,
+                read,
+                read,
+                kSingle,
+                scale,
+                scale,
+                kRuns});
+        note(name, out);
+      }
+    }
+  }
+
+  void chains(Exponents range) {
+    const auto chain = [&](const char* name, const Narrowing& read, bool fused,
+                           const Narrowing& sums, bool flush) {
+      product(name, Chain{fused, read, sums, flush, flush, 0x1p-14f}, read, sums, range);
+    };
+    chain("fp32", kSingle, true, kSingle, false);
+    chain("fp16-acc32", kHalf, true, kSingle, false);
+    chain("bf16-acc32", kBfloat, true, kSingle, false);
+    chain("fp16-acc16", kHalf, false, kHalf, false);
+    chain("bf16-acc16", kBfloat, false, kBfloat, false);
+    chain("flushing fp16", kHalf, false, kHalf, true);
+    chain("fused fp16", kHalf, true, kHalf, false);
+  }
+
+  void matrix_units(Exponents range) {
+    using enum Family;
+    struct Row {
+      const char* name;
+      Family family;
+      Narrowing read, result;
+      int block, bits = 0, floor = -133, lanes = 1, group = 1, scale_block = 0;
+    };
+    const Row rows[] = {
+        {"volta", aligned, kHalf, kSingle, 4, 23},
+        {"volta to fp16", aligned, kHalf, kHalf, 4, 23, -19},
+        {"ampere tf32", aligned, kTf32, kSingle, 4, 24, -132},
+        {"hopper bf16", aligned, kBfloat, kSingle, 16, 25},
+        {"hopper e4m3", aligned, kE4m3, kThirteenBits, 32, 13},
+        {"blackwell e4m3", aligned, kE4m3, kSingle, 32, 25},
+        {"odd block", aligned, kBfloat, kSingle, 5, 30},
+        {"scaled", aligned, kE4m3, kSingle, 32, 25, -133, 1, 1, 32},
+        {"grouped", aligned, kE2m1, kSingle, 64, 35, -139, 1, 16, 16},
+        {"widened", widened, kE4m3, kSingle, 32, 25},
+        {"cdna1", exact, kBfloat, kSingle, 4},
+        {"cdna2", pairwise, kBfloat, kSingle, 4},
+        {"cdna3", lanes, kBfloat, kSingle, 8},
+        {"cdna3 fp8", lanes, kE5m2fnuz, kSingle, 16, 0, 0, 2},
+    };
+    for (const Row& r : rows) {
+      const int lowest = r.read.min_exponent;
+      const bool toward_zero = r.result.min_exponent == -126;
+      product(r.name,
+              MatrixUnit{r.family, r.block, lowest, lowest, 0, 0, r.result, toward_zero, r.bits,
+                         r.floor, r.lanes, r.group, r.scale_block, -127},
+              r.read, r.result, range);
+    }
+  }
+
+  Floats halves(Index count) {
+    Floats x = values(count, kOrdinary);
+    k_.round({x.data(), false, x.data(), count, kHalf, Rounding::nearest_even, 0});
+    return x;
+  }
+
+  void nnpi(Exponents range) {
+    constexpr Index kRows = 9, kLength = 77;
+    const Floats x = values(kRows * kLength, range), gamma = halves(kLength),
+                 beta = halves(kLength);
+    Floats y(x.size()), mean(kRows), deviation(kRows), table(kHalfValues);
+    k_.nnpi_layer_norm({x.data(), gamma.data(), beta.data(), y.data(), mean.data(),
+                        deviation.data(), kRows, kLength, 1e-5f, 65504});
+    note("layer norm", y), note("layer norm", mean), note("layer norm", deviation);
+    for (int function = 0; function <= static_cast<int>(TableFunction::swish); ++function) {
+      k_.tabulate(static_cast<TableFunction>(function), halves(384).data(), table.data());
+      k_.look_up(table.data(), x.data(), y.data(), x.size());
+      note(named("table", function), table), note("look_up", y);
+    }
+
+    constexpr Index kColumns = 40, kIndices[] = {0, 3, 8, 3, 1, 2, 7}, kOffsets[] = {0, 2, 2, 7};
+    for (const int bits : {4, 8, 16, 32}) {
+      for (int pooling = 0; pooling <= static_cast<int>(Pooling::nnpi); ++pooling) {
+        Floats out(3 * kColumns);
+        const Index row_bytes = (kColumns + (bits <= 8 ? 8 : 0)) * bits / 8;
+        if (k_.pool_rows({reinterpret_cast<const std::uint8_t*>(x.data()), bits, row_bytes,
+                          kColumns, kIndices, kOffsets, 3, gamma.data(), out.data(),
+                          static_cast<Pooling>(pooling), pooling ? kClampedHalf : kSingle,
+                          false})) {
+          note(named("pool_rows", 10 * bits + pooling), out);
+        }
+      }
+    }
+  }
+
+  const Kernels& k_;
+  std::mt19937 random_;
+  Digests digests_;
+};
+
+}  // namespace
+
+int main() {
+  set_num_threads(2);
+  const Digests first = Run(*available_kernels().front()).all();
+  int disagreements = 0;
+  for (const Kernels* kernels : available_kernels()) {
+    for (const auto& [name, digest] : Run(*kernels).all()) {
+      if (digest == first.at(name)) continue;
+      std::fprintf(stderr, "%s differs on %s\n", name.c_str(), kernels->name);
+      ++disagreements;
+    }
+  }
+  for (const auto& [name, digest] : first) {
+    std::printf("%016llx %s\n", static_cast<unsigned long long>(digest), name.c_str());
+  }
+  return disagreements != 0;
+}
