@@ -46,16 +46,8 @@ def races() -> Iterator[Race]:
             unit = fl.matrix_unit(
                 arch, format, row.output, variant=row.variant, scale=scale, scale_block=block
             )
-            name = ", ".join(
-                filter(
-                    None,
-                    [
-                        f"{arch} {format} to {row.output}",
-                        row.variant,
-                        scale and f"{scale} per {block}",
-                    ],
-                )
-            )
+            details = row.variant, scale and f"{scale} per {block}"
+            name = ", ".join([f"{arch} {format} to {row.output}", *filter(None, details)])
             yield Race(name, partial(fl.mma, a, b, c, unit, **scales), *peer, TARGETS.get(name, 40))
 
     few = np.random.default_rng(0).random(a.shape)

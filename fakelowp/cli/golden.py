@@ -33,11 +33,8 @@ def record(
     chosen = models.find_backend(backend or "native")
     case = Golden.record(source, feeds, profile=profile, backend=chosen, keep_fp32=keep_fp32 or ())
     case.save(output)
-    print(
-        printable(
-            "\n".join([f"recorded {output}", *case.compare(list(case.outputs.values())).notes])
-        )
-    )
+    notes = case.compare(list(case.outputs.values())).notes
+    print(printable("\n".join([f"recorded {output}", *notes])))
 
 
 @app.command()
@@ -62,9 +59,8 @@ def check(
                 replay = replay_operator(case, chosen.name)
             else:
                 replay = case.check(chosen)
-        except (
-            Exception
-        ) as error:  # Whatever a backend raises, the other files still get their turn.
+        except Exception as error:
+            # Whatever a backend raises, the other files still get their turn.
             message = one_line(error) or type(error).__name__
             print(
                 printable(f"error: {message if str(file) in message else f'{file}: {message}'}"),

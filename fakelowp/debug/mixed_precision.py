@@ -28,67 +28,62 @@ def to_mixed_precision(
         raise ValueError(
             f"{profile} stores {profile.storage}; a model with casts needs fp16 or bf16"
         )
-    loaded = load_model(model)
-    narrow = _NARROW_TYPES[profile.storage]
-    on = Machine(reference, profile)
-    graph, kept = loaded.graph, set(keep_fp32)
-    mark_shape_arithmetic(graph)
-    twins: dict[ir.Value, ir.Value] = {}  # The narrow form of a float32 value.
-    born_narrow: set[ir.Value] = set()
-
-    def twin_of(value: ir.Value, reader: ir.Node) -> ir.Value:
-        if value not in twins:
-            name = f"{value.name}/{profile.storage}"
-            if (constant := constant_of(value)) is not None:
-                twins[value] = ir.val(
-                    name,
-                    const_value=ir.tensor(
-                        np.asarray(on.rounded(on.saturated(constant)), narrow.numpy()), name=name
-                    ),
-                )
-                graph.register_initializer(twins[value])
-            else:
-                twins[value] = ir.val(name, narrow, value.shape)
-                graph.insert_before(
-                    reader, ir.node("Cast", [value], {"to": int(narrow)}, outputs=[twins[value]])
-                )
-        return twins[value]
-
-    for node in list(graph):
-        operator = operator_of(node)
-        floats = {i: v for i, v in enumerate(node.inputs) if v is not None and v.dtype == _FLOAT}
-        if (
-            node.name in kept
-            or node.domain
-            or not operator
-            or operator_objection(node)
-            or is_shape_arithmetic(node)
-        ):
-            continue
-        steered = any(i in operator.parameters for i in floats)
-        if (
-            not floats
-            or steered
-            or operator.types_outputs
-            or (operator.moves and not born_narrow.issuperset(floats.values()))
-        ):
-            continue
-        for position, value in floats.items():
-            node.replace_input_with(position, twin_of(value, node))
-        for position, result in enumerate(node.outputs):
-            if (
-                result.dtype == _FLOAT
-                and position not in operator.float32_outputs
-                and node.op_type != "DynamicQuantizeLinear"
-            ):
-                wide = ir.val(name_of(result), _FLOAT, result.shape)
-                result.replace_all_uses_with(wide, replace_graph_outputs=True)
-                result.name, result.dtype = f"{wide.name}/{profile.storage}", narrow
-                graph.insert_after(
-                    node, ir.node("Cast", [result], {"to": int(_FLOAT)}, outputs=[wide])
-                )
-                twins[wide] = result
-                born_narrow.add(wide)
-
+    loaded, kept = load_model(model), set(keep_fp32)
+    mark_shape_arithmetic(loaded.graph)
+    narrower = _Narrower(loaded.graph, profile)
+    for node in list(loaded.graph):
+        if node.name not in kept:
+            narrower.convert(node)
     passes.RemoveUnusedNodesPass()(loaded)
     return ir.to_proto(loaded)
+
+
+class _Narrower:
+    """Converts nodes in order. Every value stays available in float32; unread casts go later."""
+
+    def __init__(self, graph: ir.Graph, profile: Profile) -> None:
+        self._graph, self._on = graph, Machine(reference, profile)
+        self._dtype, self._suffix = _NARROW_TYPES[profile.storage], f"/{profile.storage}"
+        self._twins: dict[ir.Value, ir.Value] = {}  # The narrow form of a float32 value.
+        self._born_narrow: set[ir.Value] = set()
+
+    def convert(self, node: ir.Node) -> None:
+        operator = operator_of(node)
+        if node.domain or not operator or operator_objection(node) or is_shape_arithmetic(node):
+            return
+        floats = {i: v for i, v in enumerate(node.inputs) if v is not None and v.dtype == _FLOAT}
+        steered = any(i in operator.parameters for i in floats)
+        moves_float32 = operator.moves and not self._born_narrow.issuperset(floats.values())
+        if not floats or steered or operator.types_outputs or moves_float32:
+            return
+        for position, value in floats.items():
+            if value not in self._twins:
+                self._twins[value] = self._narrowed(value, node)
+            node.replace_input_with(position, self._twins[value])
+        for position, result in enumerate(node.outputs):
+            stays = position in operator.float32_outputs or node.op_type == "DynamicQuantizeLinear"
+            if result.dtype == _FLOAT and not stays:
+                self._cast_back(result, node)
+
+    def _narrowed(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        name = name_of(value) + self._suffix
+        if (constant := constant_of(value)) is None:
+            twin = ir.val(name, self._dtype, value.shape)
+            self._graph.insert_before(reader, _cast(value, twin, self._dtype))
+            return twin
+        rounded = np.asarray(self._on.rounded(self._on.saturated(constant)), self._dtype.numpy())
+        twin = ir.val(name, const_value=ir.tensor(rounded, name=name))
+        self._graph.register_initializer(twin)
+        return twin
+
+    def _cast_back(self, result: ir.Value, producer: ir.Node) -> None:
+        wide = ir.val(name_of(result), _FLOAT, result.shape)
+        result.replace_all_uses_with(wide, replace_graph_outputs=True)
+        result.name, result.dtype = name_of(wide) + self._suffix, self._dtype
+        self._graph.insert_after(producer, _cast(result, wide, _FLOAT))
+        self._twins[wide] = result
+        self._born_narrow.add(wide)
+
+
+def _cast(source: ir.Value, target: ir.Value, dtype: ir.DataType) -> ir.Node:
+    return ir.node("Cast", [source], {"to": int(dtype)}, outputs=[target])

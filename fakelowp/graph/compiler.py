@@ -100,14 +100,13 @@ def node_step(node: ir.Node, on: Machine, constants: Constants) -> Step:
     operator, objection = operator_of(node), operator_objection(node)
     if operator is None or objection:
         raise ValueError(f"{describe(node)} cannot be compiled: {objection}")
-    arguments = [
-        None
-        if value is None
-        else constants.prepared(value, node, position, operator, on)
-        if value in constants
-        else value.name
-        for position, value in enumerate(node.inputs)
-    ]
+
+    def argument(position: int, value: ir.Value) -> Any:
+        if value in constants:
+            return constants.prepared(value, node, position, operator, on)
+        return value.name
+
+    arguments = [None if v is None else argument(i, v) for i, v in enumerate(node.inputs)]
     run = operator.bind(on, attributes_of(node), len(node.outputs))
     return Step(run, arguments, [name_of(value) for value in node.outputs], describe(node))
 

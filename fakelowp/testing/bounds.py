@@ -188,9 +188,8 @@ class ExtremeKernels:
         write: Narrowing,
         scales: tuple[Floats, Floats] | None = None,
     ) -> Floats:
-        return _dot_interval(a, b.contents if isinstance(b, Packed) else b, c, unit, read, write)[
-            self._end
-        ]
+        right = b.contents if isinstance(b, Packed) else b
+        return _dot_interval(a, right, c, unit, read, write)[self._end]
 
     def reduce(self, op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
         if op != "sum":

@@ -3,13 +3,12 @@
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from fakelowp._messages import counted, listing, printable
+from fakelowp._messages import listing
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, PROFILES, ProfileLike, get_profile
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.profiles import Profile
@@ -26,63 +25,13 @@ from fakelowp.testing.golden import Golden
 from fakelowp.testing.samples import KINDS, Kind
 from fakelowp.testing.search import search
 from fakelowp.testing.shrinking import Tensors, shrink
-from fakelowp.testing.trials import FLOAT32_TOLERANCE, Outcome, Status, Trial, ignores_profile
+from fakelowp.testing.trials import FLOAT32_TOLERANCE, Outcome, Trial, ignores_profile
+from fakelowp.testing.verdicts import Row, Verification, overall_status
 
 _OPERATOR_EXAMPLES, _MODEL_EXAMPLES = 12, 3
 _MATMUL_WEIGHT = 5
 _SHRINK_SECONDS = 10
 _MODEL_KINDS: list[tuple[Kind, ...]] = [("normal",), ("subnormals", "uniform"), ("mixed", "ties")]
-
-
-class Row(NamedTuple):
-    """The result for one operator, or for one example of a model."""
-
-    name: str
-    status: Status
-    examples: int
-    compared: int
-
-
-@dataclass(frozen=True)
-class Verification:
-    """`ok` means that nothing failed, and that something other than NaN was compared.
-
-    `failure` is the shrunk case with the reference's outputs; `.failure.save(path)` keeps it.
-    """
-
-    title: str
-    rows: Sequence[Row]
-    notes: Sequence[str] = ()
-    failure: Golden | None = field(default=None, repr=False)
-
-    @property
-    def status(self) -> Status:
-        statuses = {row.status for row in self.rows}
-        return (
-            "failed"
-            if "failed" in statuses
-            else "passed"
-            if "passed" in statuses
-            else "inconclusive"
-        )
-
-    @property
-    def ok(self) -> bool:
-        return self.status == "passed"
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        examples, compared = sum(r.examples for r in self.rows), sum(r.compared for r in self.rows)
-        lines = [
-            f"{self.status}: {self.title};"
-            f" {counted(examples, 'example')}, {counted(compared, 'value')} agreed"
-        ]
-        for status in "failed", "unjudged", "inconclusive", "unsupported":
-            if names := [row.name for row in self.rows if row.status == status]:
-                lines.append(f"{status}: {listing(names)}")
-        return printable("\n".join([*lines, *self.notes]))
 
 
 def verify(
@@ -203,7 +152,9 @@ class _Verifier:
             names, each(self._search, names, executor, progress, ""), strict=True
         ):
             ran = [outcome for outcome in outcomes if outcome.status != "unsupported"]
-            rows.append(Row(name, _status(ran), len(ran), sum(outcome.compared for outcome in ran)))
+            rows.append(
+                Row(name, overall_status(ran), len(ran), sum(outcome.compared for outcome in ran))
+            )
             # One explained failure is enough to act on, and shrinking costs far more than finding.
             if case and not failure:
                 case = self._shrunk(self._search(name, shrinks=True)[1] or case)
@@ -239,13 +190,8 @@ class _Verifier:
             self.profile.name if PROFILES.get(self.profile.name) == self.profile else "PROFILE.toml"
         )
         words = ["fakelowp", "verify", *arguments, "--seed", self.seed, "--examples", self.examples]
-        words += [
-            "--profile",
-            name,
-            "--backend",
-            self.backend.name,
-            *["--any-order"] * self.any_order,
-        ]
+        words += ["--profile", name, "--backend", self.backend.name]
+        words += ["--any-order"] if self.any_order else []
         return f"replay: {shlex.join(map(str, words))}"
 
     def _title(self) -> str:
@@ -253,12 +199,6 @@ class _Verifier:
             return f"{self.backend.name} against the fp32 reference, within {FLOAT32_TOLERANCE:g}"
         how = "sums in any order" if self.any_order else "bit for bit"
         return f"{self.backend.name} against the reference under {self.profile.name}, {how}"
-
-
-def _status(outcomes: Sequence[Outcome]) -> Status:
-    statuses = {outcome.status for outcome in outcomes}
-    order: tuple[Status, ...] = "failed", "unjudged", "passed", "inconclusive"
-    return next((status for status in order if status in statuses), "unsupported")
 
 
 def _fails(run: Callable[[Tensors], Outcome]) -> Callable[[Tensors], bool]:

@@ -16,10 +16,5 @@ def resample(
 
     Outside the image lie zeros. The coordinates are not rounded, and there is no gradient.
     """
-    return like(
-        run_operator(
-            "Resample", profile, backend, to_floats(data, "data"), to_floats(warp, "warp")
-        ),
-        data,
-        warp,
-    )
+    operands = to_floats(data, "data"), to_floats(warp, "warp")
+    return like(run_operator("Resample", profile, backend, *operands), data, warp)

@@ -28,9 +28,8 @@ def random_pair(
         if dtype == torch.bool
         else (values if dtype.is_floating_point else values.floor()).to(dtype)
     )
-    return values.requires_grad_(requires_grad), values.detach().to(DEVICE).requires_grad_(
-        requires_grad
-    )
+    twin = values.to(DEVICE)
+    return values.requires_grad_(requires_grad), twin.requires_grad_(requires_grad)
 
 
 def assert_relatively_close(

@@ -4,6 +4,8 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+import fakelowp as fl
+
 FAULTS = "reverse", "truncate", "flush", "fp16-sum"
 
 
@@ -45,3 +47,15 @@ class Toy:
 
 def reversing():
     return Toy("reverse")
+
+
+class Faithful:
+    """Right under every profile, for the one operator that it takes."""
+
+    name = "faithful"
+
+    def supports(self, node, profile):
+        return node.op_type == "MatMul"
+
+    def compile(self, model, profile):
+        return fl.get_backend("native").compile(model, profile)

@@ -22,13 +22,9 @@ def _plain(value: Any) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Protobuf) and not isinstance(value, caffe2_pb2.NetDef):
         return value.SerializeToString()
-    return (
-        value.encode()
-        if isinstance(value, str)
-        else int(value)
-        if isinstance(value, bool)
-        else value
-    )
+    if isinstance(value, str):
+        return value.encode()
+    return int(value) if isinstance(value, bool) else value
 
 
 def make_argument(key: str, value: Any) -> Message:

@@ -82,18 +82,13 @@ class Transform:
         result.name += "_opt"
         del result.op[:]
         groups = itertools.count()
+        readers = Counter(name for op in ops for name in op.input)
         for place, members in waves(places, _needs(ops)):
-            inside, numbers = [ops[i] for i in members], set(members)
-            read_outside = {
-                name for i, op in enumerate(ops) if i not in numbers for name in op.input
-            }
-            result.op.extend(
-                [self._onnxifi(inside, read_outside, next(groups))] if place else inside
-            )
+            inside = [ops[i] for i in members]
+            result.op.extend([self._onnxifi(inside, readers, next(groups))] if place else inside)
 
-        read, written = (
-            {name for op in result.op for name in getattr(op, side)} for side in ("input", "output")
-        )
+        read = {name for op in result.op for name in op.input}
+        written = {name for op in result.op for name in op.output}
         dropped = {name for op in ops for name in op.output} - written
         result.external_output[:] = [
             name for name in self.net.external_output if name not in dropped
@@ -107,7 +102,7 @@ class Transform:
         known = all(name in self.bounds.blobs for name in (*op.input, *op.output))
         return known and op.type in DEFINITIONS and not DEFINITIONS[op.type].eager
 
-    def _onnxifi(self, ops: Sequence[Message], read_outside: set[str], index: int) -> Message:
+    def _onnxifi(self, ops: Sequence[Message], readers: Counter[str], index: int) -> Message:
         needed, produced = set[str](), dict[str, bool]()
         for op in ops:
             needed.update(name for name in op.input if name not in produced)
@@ -115,11 +110,11 @@ class Transform:
                 name: i > 0 and DEFINITIONS[op.type].drops_extras
                 for i, name in enumerate(op.output)
             }
-        read_inside = {name for op in ops for name in op.input}
+        read_inside = Counter(name for op in ops for name in op.input)
         outputs = [
             name
             for name, is_extra in produced.items()
-            if name in read_outside
+            if readers[name] > read_inside[name]
             or (not is_extra and (name in self.net.external_output or name not in read_inside))
         ]
         weights = sorted(name for name in needed if name in self.weights)
