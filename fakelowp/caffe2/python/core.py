@@ -155,6 +155,7 @@ class Net:
             name_or_proto = name_or_proto.name
         self._proto.name = _unique_net_name(name_or_proto or "net")
         self._defined: set[str] | None = None
+        self._last_numbers: dict[tuple[str, int | None], int] = {}
 
     def Name(self) -> str:
         return str(self._proto.name)
@@ -163,7 +164,7 @@ class Net:
 
     def Proto(self) -> Message:
         """The live message, which the caller may change."""
-        self._defined = None
+        self._defined, self._last_numbers = None, {}
         return self._proto
 
     def _blobs(self) -> set[str]:
@@ -209,9 +210,13 @@ class Net:
     def _fresh_names(self, op_type: str, count: int | None) -> list[BlobReference]:
         suffixes = [""] if count is None else [f":{i}" for i in range(count)]
         stem = f"{_scope.get()}{self.Name()}/{op_type}"
-        stems = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-        free = next(s for s in stems if self._blobs().isdisjoint(s + suffix for suffix in suffixes))
-        return [BlobReference(free + suffix) for suffix in suffixes]
+        number = self._last_numbers.get((stem, count), 1)
+        while True:
+            names = [(f"{stem}_{number}" if number > 1 else stem) + suffix for suffix in suffixes]
+            if self._blobs().isdisjoint(names):
+                self._last_numbers[stem, count] = number
+                return list(map(BlobReference, names))
+            number += 1
 
     def _handles(self, names: Iterable[object]) -> Any:
         references = tuple(BlobReference(name, self) for name in names)
