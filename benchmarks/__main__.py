@@ -6,14 +6,14 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fakelowp as fl
-from benchmarks import arithmetic, matrix_units, models, nnpi
+from benchmarks import arithmetic, matrix_units, models, nnpi, overhead
 from benchmarks.harness import Race, measure
 from fakelowp import _native
 
 SUITES = {
     "matmul": arithmetic.matmul,
     "decoding": arithmetic.decoding,
-    "overhead": arithmetic.overhead,
+    "overhead": overhead.races,
     "round": arithmetic.rounding,
     "threads": arithmetic.threads,
     "nnpi": nnpi.races,

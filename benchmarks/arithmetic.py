@@ -1,8 +1,6 @@
 """fl.matmul and fl.round on unrounded float32 inputs."""
 
-import statistics
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import product
 
@@ -53,18 +51,6 @@ def decoding() -> Iterator[Race]:
         peer = partial(np.matmul, x, weights)
         yield Race(f"{profile} 1x{k}x{n}, packed", ours, "NumPy float32", peer, 1.2)
     yield matmul_race("fp16-acc32", 1, 4096, 4096, None)
-
-
-def overhead() -> Iterator[Race]:
-    a = normal(8, 8)
-
-    def microseconds(function: Callable[..., object]) -> float:
-        return 1e3 * statistics.median(
-            timeit.repeat(partial(function, a, a), number=1000, repeat=21)
-        )
-
-    ours, peer = partial(microseconds, fl.matmul), partial(microseconds, np.matmul)
-    yield Race("8x8 fl.matmul, in µs (at most 20)", ours, "NumPy float32", peer, timed=False)
 
 
 def rounding() -> Iterator[Race]:
