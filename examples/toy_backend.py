@@ -8,7 +8,8 @@ def to_half(x):
     nearest = x.astype(np.float16)
     beyond = np.nextafter(nearest, np.copysign(np.inf, x).astype(np.float16))
     is_tie = x == (nearest.astype(np.float32) + beyond) / 2
-    return np.where(is_tie, beyond, nearest).astype(np.float32)  # The bug: `nearest` is right.
+    rounded = np.where(is_tie, beyond, nearest)  # The bug: `nearest` is right.
+    return rounded.astype(np.float32)
 
 
 class ToyChip:

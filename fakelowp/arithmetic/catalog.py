@@ -69,4 +69,9 @@ def get_profile(name_or_toml_path: ProfileLike) -> Profile:
     path = Path(wanted)
     if path.suffix.lower() == ".toml" or path.is_file():
         return read_profile(path)
+    if f"{str(wanted).lower()}-acc32" in PROFILES:
+        raise ValueError(
+            f"unknown profile {wanted!r}, which is a format; did you mean '{wanted}-acc32'?"
+            " `fakelowp profiles` lists them all"
+        )
     raise unknown("profile", str(wanted), [*PROFILES, "the path of a .toml file"])

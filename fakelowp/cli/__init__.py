@@ -1,5 +1,7 @@
 """The `fakelowp` command. Each command imports what it needs when it runs, so help is quick."""
 
+import io
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -35,7 +37,16 @@ def _root(
         raise typer.Exit
 
 
+def _set_up_the_process() -> None:
+    """Neither a closed pipe nor a narrow encoding may look like a verdict."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if arguments is None:
+        _set_up_the_process()
     try:
         sys.exit(app(arguments, prog_name="fakelowp", standalone_mode=False) or 0)
     except typer.TyperException as error:

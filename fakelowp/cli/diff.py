@@ -34,7 +34,7 @@ def diff(
     from fakelowp.debug import diffing
 
     source, batches = models.open_with_batches(model, inputs, dim, seed)
-    with display.progress_bar() as progress:
+    with models.noting_generated(inputs), display.progress_bar() as progress:
         result = diffing.diff(
             source,
             batches,

@@ -17,8 +17,13 @@ from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Array
 
 
-def read_batches(sources: Sequence[str], inputs: Sequence[Input]) -> list[dict[str, Array]]:
-    """A source is a file, NAME=FILE or a folder. A name that comes again starts a new batch."""
+def read_batches(
+    sources: Sequence[str], inputs: Sequence[Input], floats: np.dtype[Any] | None = None
+) -> list[dict[str, Array]]:
+    """A source is a file, NAME=FILE or a folder. A name that comes again starts a new batch.
+
+    `floats` is the dtype for floating-point arrays whose input declares none.
+    """
     dtypes = {wanted.name: wanted.dtype for wanted in inputs}
     batches: list[dict[str, Array]] = []
     for source in sources:
@@ -27,20 +32,12 @@ def read_batches(sources: Sequence[str], inputs: Sequence[Input]) -> list[dict[s
             name = _input_for(stored, path, list(dtypes))
             if name in arrays:
                 raise ValueError(f"{source} has two arrays for the input {name!r}; name the files")
-            arrays[name] = _converted(x, dtypes[name], f"{path}: input {name!r}")
+            dtype = floats if dtypes[name] is None and is_float(x.dtype) else dtypes[name]
+            arrays[name] = _converted(x, dtype, f"{path}: input {name!r}")
         if not batches or batches[-1].keys() & arrays.keys():
             batches.append({})
         batches[-1] |= arrays
     return batches
-
-
-def read_examples(sources: Sequence[str]) -> dict[str, Array] | Array:
-    """The first batch, for a PyTorch file, whose inputs are not known until it has run."""
-    examples: dict[str, Array] = {}
-    for source in sources:
-        for _, name, x in _contents(source):
-            examples.setdefault(name, x.astype(np.float32) if x.dtype == np.float64 else x)
-    return examples.get(NAMELESS, examples)
 
 
 def _contents(source: str) -> Iterator[tuple[Path, str, Array]]:

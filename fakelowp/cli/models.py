@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,8 +14,8 @@ import numpy as np
 from fakelowp._messages import printable
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.cli.display import print_table
-from fakelowp.cli.inputs import read_batches, read_examples
-from fakelowp.cli.options import parse_dims
+from fakelowp.cli.inputs import read_batches
+from fakelowp.cli.options import GENERATED, parse_dims
 from fakelowp.graph.backends import Backend, BackendLike, instantiate
 from fakelowp.graph.feeds import describe_input
 from fakelowp.graph.loading import load_model
@@ -73,9 +74,14 @@ def open_model(path: Path, inputs: Sequence[str] | None) -> ModelLike:
     """A PyTorch file is converted, for the shapes of the inputs."""
     if path.suffix.lower() not in (".pt", ".pth", ".pt2"):
         return path
-    from fakelowp.torch import to_onnx
+    from fakelowp.torch import files, to_onnx
 
-    return to_onnx(path, read_examples(inputs) if inputs else None)
+    program = files.load_program(path)
+    if not inputs:
+        return to_onnx(program)
+    return to_onnx(
+        program, read_batches(inputs, files.inputs_of(program), files.float_dtype_of(program))[0]
+    )
 
 
 def open_with_batches(
@@ -98,6 +104,17 @@ def open_with_feeds(
         twice = next(name for name in batches[1] if name in batches[0])
         raise ValueError(f"the input {twice!r} is given twice; this command takes one batch")
     return model, batches[0]
+
+
+@contextmanager
+def noting_generated(inputs: Sequence[str] | None) -> Iterator[None]:
+    """A node may fail only because its inputs were made up."""
+    try:
+        yield
+    except ValueError as error:
+        if inputs or " on inputs " not in str(error):
+            raise
+        raise ValueError(f"{error} ({GENERATED})") from error
 
 
 def print_run(session: Session, results: Mapping[str, Array]) -> None:

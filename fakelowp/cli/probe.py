@@ -25,7 +25,7 @@ def probe(
     from fakelowp.debug import probing
 
     result = probing.probe(models.find_black_box(target), input, output, epilogue=epilogue)
-    print(result)
     if save and result.toml:
         write_atomically(save, result.toml.encode())
+    print(result)
     raise Exit(0 if result.unit else 1)

@@ -24,9 +24,12 @@ def run(
     """Run a model in a profile's arithmetic, and summarise its outputs."""
     from fakelowp.cli import models, tensor_files
 
+    if output and output.suffix.lower() in (".npy", ".json", ".pb"):
+        raise ValueError(f"the outputs are saved as .npz, so {output} would be misnamed")
     source, feeds = models.open_with_feeds(model, inputs, dim, seed)
     session = models.open_session(source, profile, backend, keep_fp32 or (), strict)
-    results = dict(zip(session.output_names, session.run(None, feeds), strict=True))
-    models.print_run(session, results)
+    with models.noting_generated(inputs):
+        results = dict(zip(session.output_names, session.run(None, feeds), strict=True))
     if output:
         tensor_files.save_arrays(output, results)
+    models.print_run(session, results)

@@ -25,13 +25,13 @@ def tune(
     from fakelowp.debug import tuning
 
     source, batches = models.open_with_batches(model, inputs, dim, seed)
-    with display.progress_bar() as progress:
+    with models.noting_generated(inputs), display.progress_bar() as progress:
         result = tuning.tune(
             source, batches, profile=profile, rtol=rtol, atol=atol, progress=progress
         )
+    if output and result.ok:
+        result.save(output)
     print(result)
     if not inputs:
         print(options.GENERATED)
-    if output and result.ok:
-        result.save(output)
     raise Exit(0 if result.ok else 1)

@@ -56,11 +56,12 @@ def verify(
             seed=seed,
             progress=progress,
         )
+    if save and result.failure:
+        result.failure.save(save)
     display.print_table(
         ["input" if model else "operator", "result", "examples", "values"], result.rows
     )
     print(result)
     if save and result.failure:
-        result.failure.save(save)
         print(f"saved: fakelowp golden check {shlex.join([str(save), '--backend', str(backend)])}")
     raise Exit(0 if result.ok else 1)

@@ -34,12 +34,16 @@ def _backend_box(backend: Backend, input: Format, output: Format) -> BlackBox:
     plain = (p for p in PROFILES.values() if (p.storage, p.unit) == (output, Chain(input)))
     profile = next(plain, Profile(f"{input}-to-{output}", output, Chain(input)))
 
-    def run(a: Floats, b: Floats, c: Floats) -> Any:
-        case = Case(
-            [helper.make_node("Gemm", ["a", "b", "c"], ["y"])], {"a": a, "b": b, "c": c}, ["y"], 21
+    gemm = helper.make_node("Gemm", ["a", "b", "c"], ["y"])
+    if not backend.supports(gemm, profile):
+        raise ValueError(
+            f"probe needs Gemm under {profile}, which the backend {backend.name!r} does not"
+            " support; probe a function of (a, b, c) instead"
         )
-        return Session(case.model, profile=profile, backend=backend, strict=True).run(
-            None, case.feeds
-        )[0]
+
+    def run(a: Floats, b: Floats, c: Floats) -> Any:
+        case = Case([gemm], {"a": a, "b": b, "c": c}, ["y"], 21)
+        session = Session(case.model, profile=profile, backend=backend, strict=True)
+        return session.run(None, case.feeds)[0]
 
     return run

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fakelowp._messages import unknown
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.formats import FLOAT32
 from fakelowp.debug.comparison_run import open_run
 from fakelowp.debug.diffing import baseline_inputs
 from fakelowp.graph.model_files import ModelLike
-from fakelowp.graph.nodes import attributes_of, constant_of, describe, name_of
+from fakelowp.graph.nodes import attributes_of, constant_of, name_of
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.arrays import ArrayLike, to_floats
@@ -109,9 +110,10 @@ def explain_node(
     model: ModelLike, feeds: Feeds, name: str, index: Sequence[int], profile: ProfileLike | None
 ) -> Explanation:
     run = open_run(model, profile, "fp32")
+    products = [stage.name for stage in run.stages if stage.node.op_type in ("Gemm", "MatMul")]
+    if name not in products:
+        raise unknown("MatMul or Gemm node", name, products)
     stage, inputs = baseline_inputs(run, name, feeds)
-    if stage.node.op_type not in ("Gemm", "MatMul"):
-        raise ValueError(f"{describe(stage.node)} is not a MatMul or a Gemm")
     attributes = attributes_of(stage.node)
     operands = [
         np.asarray(inputs.get(name_of(v), constant_of(v))) for v in stage.node.inputs[:2] if v

@@ -7,7 +7,7 @@ from onnx_ir.passes import common as passes
 
 from fakelowp._messages import one_line
 from fakelowp.graph import onnxifi
-from fakelowp.graph.model_files import ModelLike, read_model, source_of
+from fakelowp.graph.model_files import ModelLike, advice_for, read_model, source_of
 from fakelowp.graph.nodes import attributes_of, describe, reads
 from fakelowp.ops.registry import OLDEST_OPSET
 
@@ -31,7 +31,10 @@ def load_model(model: ModelLike) -> ir.Model:
 def _prepare(proto: onnx.ModelProto, source: str) -> ir.Model:
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph with outputs"
-        raise ValueError(f"{source} has no {missing}: it is truncated or is not an ONNX model")
+        raise ValueError(
+            f"{source} has no {missing}: it is truncated or is not an ONNX model;"
+            f" {advice_for(source)}"
+        )
     _check_nodes(proto)
     try:
         model = ir.from_proto(_upgraded(proto, source))

@@ -15,6 +15,10 @@ from fakelowp.graph.limits import MAX_NESTING, check_limits, with_subgraphs
 ModelLike: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
 MAX_FILE_BYTES = (1 << 31) - 1  # Protobuf's limit.
+_OTHER_KINDS = {
+    **dict.fromkeys([".pt", ".pt2", ".pth"], "fakelowp.torch.to_onnx converts PyTorch's files"),
+    **dict.fromkeys([".pb", ".pbtxt"], "`fakelowp convert` converts a Caffe2 net"),
+}
 
 
 def source_of(model: ModelLike) -> str:
@@ -58,8 +62,13 @@ def _parse(path: Path) -> onnx.ModelProto:
     except DecodeError:
         raise ValueError(
             f"{path} is truncated or is not an ONNX model, or its subgraphs are nested more than"
-            f" {MAX_NESTING} deep; download or export it again"
+            f" {MAX_NESTING} deep; {advice_for(path)}"
         ) from None
+
+
+def advice_for(path: str | Path) -> str:
+    """For a file that holds no ONNX model."""
+    return _OTHER_KINDS.get(Path(path).suffix.lower(), "download or export it again")
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -3,8 +3,6 @@
 import copy
 import inspect
 import os
-import warnings
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from torch.export import ExportedProgram
 
 from fakelowp._messages import one_line
 from fakelowp.torch import _private
+from fakelowp.torch.files import load_program
 from fakelowp.torch.programs import identity, program_to_onnx, tensors_in
 from fakelowp.torch.scripts import script_to_onnx
 from fakelowp.torch.tensors import from_array
@@ -28,7 +27,7 @@ def to_onnx(module_or_script_module_or_path: Any, example_inputs: Any = None) ->
     inputs are a tensor, a tuple, or a dict by argument name; an exported program brings its own.
     """
     source = module_or_script_module_or_path
-    source = _load(Path(source)) if isinstance(source, str | os.PathLike) else source
+    source = load_program(Path(source)) if isinstance(source, str | os.PathLike) else source
     if isinstance(source, ExportedProgram):
         dynamic = bool(source.range_constraints)
         if example_inputs is None and not dynamic:
@@ -96,20 +95,3 @@ def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, dict):
         return (), inputs
     return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
-
-
-def _load(path: Path) -> Any:
-    with path.open("rb") as file:
-        members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if any(name.endswith("/constants.pkl") for name in members):
-                return torch.jit.load(path, "cpu")  # type: ignore[no-untyped-call]
-            if any(name.endswith("/archive_format") for name in members):
-                return torch.export.load(path)
-    except RuntimeError as error:
-        raise ValueError(f"{path} cannot be loaded: {one_line(error)[:300]}") from error
-    raise ValueError(
-        f"{path} is truncated or holds no program;"
-        " write it with torch.jit.save or torch.export.save, not torch.save"
-    )

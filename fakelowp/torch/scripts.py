@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import torch
 
-from fakelowp._messages import listing, one_line
+from fakelowp._messages import listing
 from fakelowp.torch import _private
 from fakelowp.torch.programs import program_to_onnx, tensors_in
 
@@ -46,7 +46,7 @@ def script_to_onnx(
             call(*(x.clone() for x in tensors.values()))
         except RuntimeError as error:
             raise ValueError(
-                f"the module fails on these inputs: {one_line(error)[-300:]}"
+                f"the module fails on these inputs: {str(error).strip().splitlines()[-1][:300]}"
             ) from error
         try:
             traced = _private.trace(call, "real", not may_branch)(

@@ -1,4 +1,8 @@
+import os
 import shlex
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -45,6 +49,26 @@ def test_names_stay_text(cli):
     assert "on the host" in output
 
 
+def test_a_failure_on_generated_inputs_says_that_they_were(cli):
+    onnx.save(parse("(float[n] x) => (y) { y = MatMul(x, w) }", w=normal(5, 5)), "five.onnx")
+    assert "the inputs were generated" in cli("run", "five.onnx")[2]
+
+
+def test_a_narrow_encoding_or_a_closed_pipe_loses_no_file():
+    command = [sys.executable, "-m", "fakelowp"]
+    done = subprocess.run(
+        [*command, "golden", "record", "m.onnx", "-o", "é.golden"],
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
+    assert (done.returncode, done.stdout) == (0, b"recorded \\xe9.golden\n")
+    with subprocess.Popen(
+        [*command, "run", "m.onnx", "-o", "y.npz"], stdout=subprocess.PIPE
+    ) as cut:
+        cut.stdout.close()
+    assert (cut.returncode, np.load("y.npz").files) == (-signal.SIGPIPE, ["y"])
+
+
 def test_verify_passes(cli):
     status, output, _ = cli("verify", "--op", "Add", "--op", "Erf")
     assert (status, output.count("passed")) == (0, 3)
@@ -64,6 +88,10 @@ def test_a_mismatch_exits_1_and_its_replay_line_works(cli):
         ("run cut.onnx", "cut.onnx is truncated"),
         ("run absent.onnx", "absent.onnx: No such file"),
         ("run m.onnx --profile fp8", "unknown profile 'fp8'"),
+        ("run m.onnx --profile fp16", "did you mean 'fp16-acc32'"),
+        ("run m.onnx -o out.npy", "saved as .npz"),
+        ("explain m.onnx --node r --index 0", "unknown MatMul or Gemm node 'r'; use one of: h, y"),
+        ("probe support.backends:Toy", "probe needs Gemm"),
         ("run m.onnx --backend tpu", "unknown backend 'tpu'"),
         ("run m.onnx --backend absent:Chip", "No module named 'absent'"),
         ("run m.onnx --inputs misnamed.npz", "unknown input 'z'; use one of: x"),

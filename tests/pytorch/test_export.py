@@ -99,6 +99,28 @@ def test_files_on_the_command_line(cli, tmp_path, monkeypatch):
         assert (status, message in errors) == (2, True)
 
 
+class LookUp(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.tensor(0.5, dtype=torch.float64))
+
+    def forward(self, x, ids):
+        return x[ids] * self.gain
+
+
+@pytest.mark.parametrize(("name", "x"), [("m.pt", [1.0, 3.0]), ("m.pt2", [1, 3])])
+def test_files_get_their_inputs_by_name_and_in_their_dtypes(name, x, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = torch.ones(2, dtype=torch.float64), torch.tensor([0])
+    torch.jit.script(LookUp()).save("m.pt")
+    torch.export.save(torch.export.export(LookUp(), examples), "m.pt2")
+    np.save("x.npy", np.array(x, np.float32 if isinstance(x[0], float) else np.int32))
+    np.save("ids.npy", [1])
+    assert cli("run", name, "--inputs=ids.npy", "--inputs=x.npy", "-o", "out.npz")[0] == 0
+    y = np.load("out.npz")["output"]
+    assert (y.dtype, y.tolist()) == (np.float64, [1.5])
+
+
 class Pairs(torch.nn.Module):
     def forward(self, First, rest: list[torch.Tensor]):
         return First - 2 * rest[0] + 5 * rest[1]

@@ -1,5 +1,6 @@
 import math
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -93,9 +94,12 @@ def test_cases_of_our_own_operators_are_valid_onnx(op_type, data):
 def test_the_tutorial_finds_the_planted_bug_and_passes_once_it_is_mended(pytester):
     for name in "toy_backend.py", "test_toy_backend.py":
         shutil.copy(Path(__file__).parents[2] / "examples" / name, pytester.path)
+    command, chip = [sys.executable, "-m", "fakelowp"], "--backend=toy_backend:ToyChip"
     pytester.runpytest_subprocess("--hypothesis-seed=0").stdout.fnmatch_lines(
         ["*1 of 1 elements differ*1 ulp of fp16*"]
     )
+    assert pytester.run(*command, "verify", "--op=MatMul", chip, "--save=tie.golden").ret == 1
     toy = pytester.path / "toy_backend.py"
     toy.write_text(toy.read_text().replace("np.where(is_tie, beyond, nearest)", "nearest"))
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    assert pytester.run(*command, "golden", "check", "tie.golden", chip).ret == 0

@@ -141,7 +141,9 @@ class Bounds:
                 op.input[0], shape, np.uint8 if "q" in role else np.float32, quantized="q" in role
             )
         elif op.type == "Conv" and self.batch_size is None and role["w"] in self.blobs:
-            self.assume(op.input[0], [None] * len(self.shape(role["w"])))
+            _, per_group, *kernel = self.shape(role["w"])
+            channels = per_group and per_group * definition_of(op).arguments(op).get("group", 1)
+            self.assume(op.input[0], [None, channels, *[None] * len(kernel)])
         elif op.type in _SAME_SHAPE and op.output[0] in self.blobs:
             self.assume(op.input[0], self.shape(op.output[0]))
         return len(self.blobs) > before

@@ -31,10 +31,12 @@ def conv(
     strides: Sequence[int] = (),
 ) -> Array:
     check_float(x, w, bias)
-    if x.ndim < 3 or x.ndim != w.ndim or x.shape[1] != w.shape[1] * group or len(w) % group:
+    if x.ndim < 3 or x.ndim != w.ndim or len(w) % group:
         raise ValueError(
             f"X must be [N, C, ...] and W [M, C / {group}, ...], with M a multiple of {group}"
         )
+    if x.shape[1] != w.shape[1] * group:
+        raise ValueError(f"X has {x.shape[1]} channels, but W takes {w.shape[1] * group}")
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise ValueError(f"the kernel is {list(kernel_shape)}, which is not the shape of W")
     axes = lay_out(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
