@@ -131,42 +131,39 @@ struct ExactStep {
   int block;
 };
 
+// Its operands arrive flushed. A kBlock of 0 stands for any length.
+template <int kBlock>
 struct PairwiseStep {
-  explicit PairwiseStep(const MatrixUnit& unit)
-      : block(unit.block),
-        smallest_a(power_of_two<float>(unit.min_exponent_a)),
-        smallest_b(power_of_two<float>(unit.min_exponent_b)) {}
+  explicit PairwiseStep(const MatrixUnit& unit) : any_block(unit.block) {}
 
   static FAKELOWP_INLINE F32 result(F32 x) {
     return abs(x) < 0x1p-126f ? with_sign_of(F32{}, x) : x;
   }
 
   FAKELOWP_INLINE void operator()(const Slab& slab, Row& sums) const {
-    Row terms[kLongestBlock];
-    for (int k = 0; k < block; ++k) {
-      const F32 left = zero_below(splat(slab.a[k]), smallest_a);
-      for (int j = 0; j < kTileVectors; ++j)
-        terms[k][j] = result(left * zero_below(slab.b[k][j], smallest_b));
-    }
-    for (int count = block / 2; count > 0; count /= 2) {
-      for (int k = 0; k < count; ++k) {
-        for (int j = 0; j < kTileVectors; ++j)
-          terms[k][j] = result(terms[2 * k][j] + terms[2 * k + 1][j]);
+    const int block = kBlock ? kBlock : any_block;
+    for (int j = 0; j < kTileVectors; ++j) {
+      F32 terms[kBlock ? kBlock : kLongestBlock];
+      for (int k = 0; k < block; ++k) terms[k] = result(slab.a[k] * slab.b[k][j]);
+      for (int count = block / 2; count > 0; count /= 2) {
+        for (int k = 0; k < count; ++k) terms[k] = result(terms[2 * k] + terms[2 * k + 1]);
       }
+      sums[j] = result(zero_below(sums[j], 0x1p-126f) + terms[0]);
     }
-    for (int j = 0; j < kTileVectors; ++j)
-      sums[j] = result(zero_below(sums[j], 0x1p-126f) + terms[0][j]);
   }
 
-  int block;
-  float smallest_a, smallest_b;
+  int any_block;
 };
 
 }  // namespace
 
 Advance choose_amd(const MatrixUnit& unit) {
   if (unit.family == Family::exact) return advance_by_blocks<ExactStep>;
-  if (unit.family == Family::pairwise) return advance_by_blocks<PairwiseStep>;
+  if (unit.family == Family::pairwise) {
+    if (unit.block == 2) return advance_by_blocks<PairwiseStep<2>>;
+    return unit.block == 4 ? advance_by_blocks<PairwiseStep<4>>
+                           : advance_by_blocks<PairwiseStep<0>>;
+  }
   return unit.lanes == 2 ? advance_by_blocks<LaneStep<2>> : advance_by_blocks<LaneStep<1>>;
 }
 

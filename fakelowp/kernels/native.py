@@ -14,6 +14,7 @@ from fakelowp.arithmetic.units import (
     SCALE_MIN_EXPONENTS,
     AlignedSum,
     Chain,
+    PairwiseSum,
     Unit,
     WidenedSum,
 )
@@ -79,7 +80,8 @@ def _unit(unit: Unit) -> _native.Chain | _native.MatrixUnit:
         )
     step = unit.step if isinstance(unit, WidenedSum) else unit
     lowest = step.inputs[0].min_exponent, step.inputs[1].min_exponent
-    flush_a, flush_b = (format.smallest_normal * unit.flush_operands for format in unit.inputs)
+    flushes = unit.flush_operands or isinstance(unit, PairwiseSum)
+    flush_a, flush_b = (format.smallest_normal * flushes for format in unit.inputs)
     common = _native.Family[FAMILY_NAMES[type(unit)]], unit.block, *lowest, flush_a, flush_b
     if not isinstance(step, AlignedSum):
         return _native.MatrixUnit(*common, _narrowing(FLOAT32), lanes=getattr(unit, "lanes", 1))

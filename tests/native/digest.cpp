@@ -189,10 +189,11 @@ class Run {
     };
     for (const Row& r : rows) {
       const int lowest = r.read.min_exponent;
+      const float flush = r.family == pairwise ? std::ldexp(1.0f, lowest) : 0;
       const bool toward_zero = r.result.min_exponent == -126;
       product(r.name,
-              MatrixUnit{r.family, r.block, lowest, lowest, 0, 0, r.result, toward_zero, r.bits,
-                         r.floor, r.lanes, r.group, r.scale_block, -127},
+              MatrixUnit{r.family, r.block, lowest, lowest, flush, flush, r.result, toward_zero,
+                         r.bits, r.floor, r.lanes, r.group, r.scale_block, -127},
               r.read, r.result, range);
     }
   }
