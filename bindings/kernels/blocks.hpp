@@ -61,7 +61,7 @@ struct Slab {
   FAKELOWP_INLINE void largest_weights(int count, Order order, RowOfInts& out) const {
     I16 top[kTileVectors / 2];
     for (I16& pair : top) pair = splat<I16>(2 * kZeroWeight);
-#pragma GCC unroll 4
+#pragma GCC unroll 16
     for (int i = 0; i < count; ++i) {
       const int k = order(i);
       const I16 left = (I16)splat<I32>(a_weights[k]);
@@ -80,7 +80,7 @@ struct Slab {
   template <int kLift = 0, class Order>
   FAKELOWP_INLINE void quick_sums(int count, Order order, const Row& scales, RowOfInts& out) const {
     U32 sums[kTileVectors] = {};
-#pragma GCC unroll 4
+#pragma GCC unroll 16
     for (int i = 0; i < count; ++i) {
       const int k = order(i);
       const F32 left = kLift ? splat(a[k]) * power_of_two<float>(kLift) : splat(a[k]);
@@ -101,7 +101,8 @@ FAKELOWP_INLINE I32 outside_quick_range(I32 exponent) {
   return (U32)(exponent - kLowestQuick) > kHighestQuick - kLowestQuick;
 }
 
-// Step(unit)(slab, sums) takes a row of sums through one block.
+// Step(unit)(slab, sums) takes a row of sums through one block. A step that does so in two parts
+// can have all rows weighed first, so that its products do not wait for the weights.
 template <class Step>
 void advance_by_blocks(const DotCall& call, const Block& block) {
   const MatrixUnit unit = std::get<MatrixUnit>(call.unit);
@@ -137,10 +138,20 @@ void advance_by_blocks(const DotCall& call, const Block& block) {
                                               weight_of(slab.b[k][2 * j + 1], unit.min_exponent_b));
         }
       }
-      for (slab.row = 0; slab.row < block.rows; ++slab.row) {
-        slab.a = block.a + slab.row * kRowStrideA + slab.first_k;
-        slab.a_weights = block.spare + slab.row * kRowStrideA + slab.first_k;
-        step(slab, sums[slab.row]);
+      const auto each_row = [&](auto visit) __attribute__((always_inline)) {
+        for (slab.row = 0; slab.row < block.rows; ++slab.row) {
+          slab.a = block.a + slab.row * kRowStrideA + slab.first_k;
+          slab.a_weights = block.spare + slab.row * kRowStrideA + slab.first_k;
+          visit(slab.row);
+        }
+      };
+      if constexpr (requires { Step::kWeighsAhead; }) {
+        RowOfInts weights[kBlockRows];
+        each_row([&](Index row) __attribute__((always_inline)) { step.weigh(slab, weights[row]); });
+        each_row([&](Index row)
+                     __attribute__((always_inline)) { step.add(slab, weights[row], sums[row]); });
+      } else {
+        each_row([&](Index row) __attribute__((always_inline)) { step(slab, sums[row]); });
       }
     }
     for (int row = 0; row < block.rows; ++row)

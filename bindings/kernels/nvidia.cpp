@@ -125,6 +125,14 @@ struct QuickStep : Aligner {
     advance<0>(slab, order, weights, sums);
   }
 
+  static constexpr bool kWeighsAhead = true;
+  FAKELOWP_INLINE void weigh(const Slab& slab, RowOfInts& weights) const {
+    slab.largest_weights(kBlock, Consecutive{}, weights);
+  }
+  FAKELOWP_INLINE void add(const Slab& slab, const RowOfInts& weights, Row& sums) const {
+    advance<0>(slab, Consecutive{}, weights, sums);
+  }
+
   template <int kLift, class Order>
   FAKELOWP_INLINE void advance(const Slab& slab, Order order, const RowOfInts& weights,
                                Row& sums) const {

@@ -99,7 +99,8 @@ class Stage:
 
     @cached_property
     def _runs_natively(self) -> bool:
-        return not any(map(operator_objection, self.nodes))
+        placed = self.region.target and isinstance(self.region.target.backend, KernelBackend)
+        return bool(placed) or not any(map(operator_objection, self.nodes))
 
     def _compiled(self, target: Target | None) -> Step:
         on = replace(self.region, target=target)
