@@ -149,8 +149,8 @@ struct QuickStep : Aligner {
       scales[j] = float_power(-exponents[j]);
     }
     if constexpr (Ending::kReachesSubnormals && kLift == 0) {
-      if (any(unusual) && lifted(slab, order, weights, sums)) [[unlikely]]
-        return;
+      if (any(unusual) && any(faint(weights, sums)) && has_room(slab, order)) [[unlikely]]
+        return lifted(slab, order, weights, sums);
     }
     for (int first = 0; first < kBlock; first += kBlock / kParts) {
       RowOfInts part;
@@ -173,21 +173,29 @@ struct QuickStep : Aligner {
     for (int j = 0; j < kTileVectors; ++j) sums[j] = results[j];
   }
 
-  // Does the block with A scaled up, if some sums are too faint for float32 and A has the room.
-  template <class Order>
-  FAKELOWP_INLINE bool lifted(const Slab& slab, Order order, const RowOfInts& weights,
-                              Row& sums) const {
-    I32 faint{};
+  static FAKELOWP_INLINE I32 faint(const RowOfInts& weights, const Row& sums) {
+    I32 found{};
     for (int j = 0; j < kTileVectors; ++j) {
-      faint |= (at_least(weights[j], exponent_of(sums[j])) < kLowestQuick) & (weights[j] > kNoTerm);
+      found |= (at_least(weights[j], exponent_of(sums[j])) < kLowestQuick) & (weights[j] > kNoTerm);
     }
-    if (!any(faint)) return false;
-    for (int k = 0; k <= order(kBlock - 1); k += kLanes) {
-      const F32 a = load_first(slab.a + k, order(kBlock - 1) + 1 - k);
-      if (any(abs(a) >= power_of_two<float>(128 - kFaintLift))) return false;
+    return found;
+  }
+
+  template <class Order>
+  static FAKELOWP_INLINE bool has_room(const Slab& slab, Order order) {
+    const int count = order(kBlock - 1) + 1;
+    I32 large{};
+    for (int k = 0; k < count; k += kLanes) {
+      large |= abs(load_first(slab.a + k, count - k)) >= power_of_two<float>(128 - kFaintLift);
     }
+    return !any(large);
+  }
+
+  // Inlined, it would make the usual path load A early, and spill it.
+  template <class Order>
+  __attribute__((noinline)) void lifted(const Slab& slab, Order order, const RowOfInts& weights,
+                                        Row& sums) const {
     advance<kFaintLift>(slab, order, weights, sums);
-    return true;
   }
 
   // Sums that are all zero, or already not finite, need no second pass.
@@ -196,9 +204,15 @@ struct QuickStep : Aligner {
                              F32 result) const {
     const I32 finite = abs(c) < kInfinity, empty = (weight < kNoTerm) & (c == 0);
     if (any((hard & finite & ~empty) | (weight > kHighestQuick))) {
-      return sum(slab, kBlock, order, vector, weight, c);
+      return redone(slab, order, vector, weight, c);
     }
     return finite ? result : c;
+  }
+
+  template <class Order>
+  __attribute__((noinline)) F32 redone(const Slab& slab, Order order, int vector, I32 weight,
+                                       F32 c) const {
+    return sum(slab, kBlock, order, vector, weight, c);
   }
 
   Ending ending;
