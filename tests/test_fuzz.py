@@ -121,6 +121,8 @@ def test_the_models_in_golden_files(fuzz, offloaded):
     with pytest.warns(fl.HostFallbackWarning):
         program = (fl.offload(MODEL), MODEL)[not offloaded].SerializeToString()
 
+    assert replace(case, program=program).check().ok
+
     @fuzz
     def _(data):
         with suppress(ValueError, TypeError):
@@ -172,6 +174,11 @@ def test_caffe2_nets(fuzz, suffix, tmp_path):
         text = text_format.MessageToString(message).encode()
         return message.SerializeToString() if suffix == ".pb" else text
 
+    for path, message in zip(paths, (PREDICT, INIT), strict=True):
+        path.write_bytes(saved(message))
+    assert fl.diff(to_onnx(*paths, shapes), {"X": normal(*shapes["X"])}).ok
+    assert to_onnx(*paths).graph.input[0].type.tensor_type.shape.dim[1].dim_value == 2
+
     @fuzz
     def _(data):
         contents, index = [saved(PREDICT), saved(INIT)], data.draw(st.sampled_from([0, 0, 1]))
@@ -211,6 +218,9 @@ def written(save, **arrays):
     "ignore::SyntaxWarning", "ignore::DeprecationWarning", "ignore::UserWarning"
 )
 def test_input_files(fuzz, name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert [len(x) for x in read_arrays(tmp_path / name).values()] == [2]
+
     @fuzz
     def _(data):
         (tmp_path / name).write_bytes(damaged(data, content))

@@ -8,7 +8,7 @@ import torch
 
 import fakelowp as fl
 from fakelowp.arithmetic.gpus import ROWS
-from fakelowp.testing import assert_same_bits
+from fakelowp.testing import assert_same_bits, assert_within, matmul_bound
 from fakelowp.testing.samples import KINDS, cancelling_operands, sample
 
 from support.models import f32, normal
@@ -207,6 +207,18 @@ def test_a_block_of_the_largest_significands_does_not_wrap_around(output, isa):
     unit = fl.matrix_unit("blackwell", "e4m3", output)
     a, b = np.tri(32, dtype=np.float32) * 1.875, np.full((32, 2), 1.875, np.float32) * f32(1, -1)
     assert_same_bits(fl.mma(a, b, f32(1.5), unit), fl.round(a @ b + 1.5, output))
+
+
+@pytest.mark.parametrize("arch", ["hopper", "cdna1", "cdna3"])
+def test_flushed_operands_count_as_zeros(arch, backend):
+    plain = fl.matrix_unit(arch, "fp16")
+    flushing = dataclasses.replace(plain, flush_operands=True)
+    a, b = (fl.round(x * 2**-13, "fp16") for x in (normal(5, 40), normal(40, 7)))
+    zeroed = [np.where(abs(x) < 2**-14, 0, x) for x in (a, b)]
+    found = fl.mma(a, b, None, flushing, backend=backend)
+    assert_same_bits(found, fl.mma(*zeroed, None, plain))
+    assert not fl.compare(found, fl.mma(a, b, None, plain)).ok
+    assert_within(found, matmul_bound(a, b, profile=fl.Profile("flushing", "fp32", flushing)))
 
 
 SCALED = fl.matrix_unit("b200", "e4m3", scale="ue8m0")
