@@ -7,7 +7,7 @@ import numpy as np
 
 import fakelowp as fl
 from benchmarks.harness import Race, normal
-from fakelowp.arithmetic.gpus import ROWS
+from fakelowp.arithmetic.devices.gpus import ROWS
 
 SIZE = 512
 TARGETS = {

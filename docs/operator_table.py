@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fakelowp.ops.catalog import OPERATORS
-from fakelowp.ops.registry import Operator
+from fakelowp.ops.core.catalog import OPERATORS
+from fakelowp.ops.core.registry import Operator
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- table -->\n"

@@ -4,24 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fakelowp.arithmetic.catalog import get_profile
+from fakelowp.arithmetic.devices.gpus import matrix_unit
 from fakelowp.arithmetic.formats import Format, get_format
-from fakelowp.arithmetic.gpus import matrix_unit
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.units import AlignedSum, Chain, ExactSum, LaneSum, PairwiseSum, WidenedSum
+from fakelowp.errors import HostFallbackWarning
 from fakelowp.kernels import get_num_threads, set_num_threads
 from fakelowp.ops import matmul, mma, round
 
 if TYPE_CHECKING:
-    from fakelowp.debug.diffing import diff
-    from fakelowp.debug.explaining import explain
-    from fakelowp.debug.probing import probe
-    from fakelowp.debug.tuning import tune
+    from fakelowp.debug.diff.diffing import diff
+    from fakelowp.debug.explain import explain
+    from fakelowp.debug.probe.search import probe
+    from fakelowp.debug.tune.tuning import tune
     from fakelowp.graph.backends import Backend, get_backend
     from fakelowp.graph.offload import offload
-    from fakelowp.graph.placement import HostFallbackWarning
     from fakelowp.graph.session import Session
-    from fakelowp.testing.comparison import compare
-    from fakelowp.testing.verification import verify
+    from fakelowp.testing.compare.comparison import compare
+    from fakelowp.testing.verify.verification import verify
 
 __version__ = "0.1.0"
 
@@ -58,16 +58,15 @@ __all__ = [
 # Imported on first use: onnx and hypothesis take longer to load than everything above.
 _LAZY = {
     "Backend": "graph.backends",
-    "HostFallbackWarning": "graph.placement",
     "Session": "graph.session",
-    "compare": "testing.comparison",
-    "diff": "debug.diffing",
-    "explain": "debug.explaining",
-    "probe": "debug.probing",
-    "tune": "debug.tuning",
+    "compare": "testing.compare.comparison",
+    "diff": "debug.diff.diffing",
+    "explain": "debug.explain",
+    "probe": "debug.probe.search",
+    "tune": "debug.tune.tuning",
     "get_backend": "graph.backends",
     "offload": "graph.offload",
-    "verify": "testing.verification",
+    "verify": "testing.verify.verification",
 }
 
 

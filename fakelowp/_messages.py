@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from fakelowp.errors import UnknownNameError
+
 _LONGEST_LIST = 16
 
 
@@ -12,12 +14,12 @@ def listing(names: Sequence[str]) -> str:
     return f"{shown} and {hidden} more" if hidden > 0 else shown
 
 
-def unknown(kind: str, found: object, known: Iterable[str]) -> ValueError:
+def unknown(kind: str, found: object, known: Iterable[str]) -> UnknownNameError:
     """The error for a name that is not among `known`, with the likeliest meant."""
     names = list(known)
     closest = difflib.get_close_matches(str(found), names, n=1)
     guess = f" (did you mean {closest[0]!r}?)" if closest else ""
-    return ValueError(f"unknown {kind} {found!r}{guess}; use one of: {listing(names)}")
+    return UnknownNameError(f"unknown {kind} {found!r}{guess}; use one of: {listing(names)}")
 
 
 def one_line(text: object) -> str:

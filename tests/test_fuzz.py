@@ -20,10 +20,10 @@ import fakelowp as fl
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
 from fakelowp.caffe2 import load_net, to_onnx
-from fakelowp.caffe2._engine.definitions import DEFINITIONS
+from fakelowp.caffe2._engine.operators.definitions import DEFINITIONS
 from fakelowp.caffe2.python import workspace
 from fakelowp.caffe2.python.onnx.onnxifi import onnxifi_caffe2_net
-from fakelowp.cli.tensor_files import read_arrays
+from fakelowp.cli.common.tensor_files import read_arrays
 from fakelowp.testing import Golden, assert_same_bits
 from fakelowp.testing.golden import GoldenFileError
 

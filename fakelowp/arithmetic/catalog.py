@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fakelowp._messages import unknown
+from fakelowp.arithmetic.devices.gpus import gpu_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32, Format
-from fakelowp.arithmetic.gpus import gpu_units
 from fakelowp.arithmetic.profile_files import read_profile
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.units import Chain
+from fakelowp.errors import UnknownNameError
 
 ProfileLike: TypeAlias = Profile | str | os.PathLike[str]
 
@@ -70,7 +71,7 @@ def get_profile(name_or_toml_path: ProfileLike) -> Profile:
     if path.suffix.lower() == ".toml" or path.is_file():
         return read_profile(path)
     if f"{str(wanted).lower()}-acc32" in PROFILES:
-        raise ValueError(
+        raise UnknownNameError(
             f"unknown profile {wanted!r}, which is a format; did you mean '{wanted}-acc32'?"
             " `fakelowp profiles` lists them all"
         )

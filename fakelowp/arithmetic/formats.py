@@ -1,8 +1,8 @@
-"""Floating-point formats that float32 contains, and the ways of rounding into them."""
+"""Floating-point formats that float32 contains."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import ml_dtypes
 import numpy as np
@@ -11,8 +11,6 @@ from fakelowp._messages import unknown
 from fakelowp.arithmetic.fields import check_choice, check_integer, settle
 
 Specials = Literal["ieee", "fn", "fnuz", "none"]
-Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic"]
-ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 
 
 @dataclass(frozen=True)
@@ -152,21 +150,3 @@ def check_format(record: object, field: str) -> None:
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype in DTYPE_FORMATS or dtype == np.float64
-
-
-class Narrowing(NamedTuple):
-    """A conversion into a format; nearest-even wherever no mode is given."""
-
-    format: Format
-    saturate: bool = False
-
-    @property
-    def overflow(self) -> float:
-        """What a magnitude beyond the format's largest becomes."""
-        if self.saturate or self.format.specials == "none":
-            return self.format.max
-        return math.inf if self.format.specials == "ieee" else math.nan
-
-
-FLOAT32 = Narrowing(FP32)
-HALF = Narrowing(FP16)

@@ -11,6 +11,7 @@ from fakelowp._messages import unknown
 from fakelowp.arithmetic.formats import FORMATS, Format
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.units import FAMILY_NAMES, UNIT_FAMILIES
+from fakelowp.errors import ProfileError
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 16
@@ -61,13 +62,13 @@ def read_profile(path: Path) -> Profile:
         raw = file.read(MAX_FILE_BYTES + 1)
     try:
         if len(raw) > MAX_FILE_BYTES:
-            raise ValueError(f"a profile is at most {MAX_FILE_BYTES} bytes long")
+            raise ProfileError(f"a profile is at most {MAX_FILE_BYTES} bytes long")
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return profile_from_toml(raw.decode("utf-16" if utf16 else "utf-8-sig"), path.stem)
     except UnicodeDecodeError as error:
-        raise ValueError(f"profile {path}: not text ({error.reason}); save it as UTF-8") from None
+        raise ProfileError(f"profile {path}: not text ({error.reason}); save it as UTF-8") from None
     except ValueError as error:
-        raise ValueError(f"profile {path}: {error}") from None
+        raise ProfileError(f"profile {path}: {error}") from None
 
 
 def profile_from_toml(text: str, default_name: str = "custom") -> Profile:
@@ -75,22 +76,22 @@ def profile_from_toml(text: str, default_name: str = "custom") -> Profile:
         table = _lowered(tomllib.loads(text))
         version = table.pop("format_version", None)
         if type(version) is not int or version != FORMAT_VERSION:
-            raise ValueError(
+            raise ProfileError(
                 f"format_version is {'missing' if version is None else repr(version)};"
                 f" this release of fakelowp reads format_version = {FORMAT_VERSION}"
             )
         return _record(Profile, {"name": default_name} | table)
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"not valid TOML: {error}") from None
+        raise ProfileError(f"not valid TOML: {error}") from None
     except RecursionError:
-        raise ValueError("tables are nested too deeply") from None
+        raise ProfileError("tables are nested too deeply") from None
 
 
 def _lowered(table: dict[str, Any]) -> dict[str, Any]:
     lowered = {key.lower(): value for key, value in table.items()}
     if len(lowered) < len(table):
         twice = next(key for key in lowered if sum(k.lower() == key for k in table) > 1)
-        raise ValueError(f"the key {twice!r} is given twice")
+        raise ProfileError(f"the key {twice!r} is given twice")
     return lowered
 
 
@@ -101,11 +102,11 @@ def _record(kind: type[_Record], table: dict[str, Any]) -> _Record:
             raise unknown("key", key, fields)
     for name, field in fields.items():
         if name not in table and field.default is dataclasses.MISSING:
-            raise ValueError(f"the key {name!r} is missing")
+            raise ProfileError(f"the key {name!r} is missing")
     try:
         return kind(**{key: _nested(key, value) for key, value in table.items()})
     except TypeError as error:
-        raise ValueError(str(error)) from None
+        raise ProfileError(str(error)) from None
 
 
 def _nested(key: str, value: Any) -> Any:
@@ -120,4 +121,4 @@ def _nested(key: str, value: Any) -> Any:
             raise unknown("family", family, UNIT_FAMILIES)
         return _record(UNIT_FAMILIES[family], table)
     except ValueError as error:
-        raise ValueError(f"in {key}: {error}") from None
+        raise ProfileError(f"in {key}: {error}") from None

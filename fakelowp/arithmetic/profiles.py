@@ -4,8 +4,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
+from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.fields import check_choice, check_choices, check_integer, check_type
-from fakelowp.arithmetic.formats import FP16, Format, Narrowing, check_format
+from fakelowp.arithmetic.formats import FP16, Format, check_format
 from fakelowp.arithmetic.units import Unit, check_unit, scale_of
 
 Bias = Literal["epilogue", "accumulator"]
@@ -69,13 +70,15 @@ class Profile:
         return self.split_k > 1 or self.promotion_interval > 0
 
     @cached_property
-    def to_storage(self) -> Narrowing:
-        return Narrowing(self.storage, self.saturate)
+    def to_storage(self) -> Conversion:
+        return Conversion(self.storage, self.saturate)
 
     @cached_property
-    def to_operands(self) -> tuple[Narrowing, Narrowing]:
+    def to_operands(self) -> tuple[Conversion, Conversion]:
         """How the left and the right operand of a dot product enter the unit."""
-        a, b = (Narrowing(format, self.saturate or format.bits <= 8) for format in self.unit.inputs)
+        a, b = (
+            Conversion(format, self.saturate or format.bits <= 8) for format in self.unit.inputs
+        )
         return a, b
 
     def __str__(self) -> str:

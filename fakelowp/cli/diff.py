@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from fakelowp.cli import options
+from fakelowp.cli.common import options
 
 
 def diff(
@@ -30,8 +30,8 @@ def diff(
     """Name the node that spoils the outputs, and the cause. Exits 1 if there are findings."""
     from fakelowp._files import write_atomically
     from fakelowp._messages import counted, printable
-    from fakelowp.cli import display, models
-    from fakelowp.debug import diffing
+    from fakelowp.cli.common import display, models, plugins
+    from fakelowp.debug.diff import diffing
 
     source, batches = models.open_with_batches(model, inputs, dim, seed)
     with models.noting_generated(inputs), display.progress_bar() as progress:
@@ -42,7 +42,7 @@ def diff(
             against=against,
             rtol=rtol,
             atol=atol,
-            backend=models.find_backend(backend or "native"),
+            backend=plugins.find_backend(backend or "native"),
             keep_fp32=keep_fp32 or (),
             progress=progress,
         )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fakelowp.cli import options
+from fakelowp.cli.common import options
 
 
 def explain(
@@ -17,8 +17,8 @@ def explain(
     seed: options.Seed = 0,
 ) -> None:
     """Show one element's sum step by step, on the inputs that the node has in float32."""
-    from fakelowp.cli import models
-    from fakelowp.debug.explaining import explain_node
+    from fakelowp.cli.common import models
+    from fakelowp.debug.explain import explain_node
 
     if not all(part.strip().removeprefix("-").isdecimal() for part in index.split(",") if index):
         raise ValueError(f"--index takes integers, such as 0,3, not {index!r}")

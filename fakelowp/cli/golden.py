@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from fakelowp._messages import counted, one_line, printable
-from fakelowp.cli import options
+from fakelowp.cli.common import options
 
 app = Typer(help="Record a run in a file, and replay it on any backend.", rich_markup_mode=None)
 
@@ -26,11 +26,11 @@ def record(
     keep_fp32: options.KeepFp32 = None,
 ) -> None:
     """Run a model, and store it with its profile, inputs and outputs."""
-    from fakelowp.cli import models
+    from fakelowp.cli.common import models, plugins
     from fakelowp.testing.golden import Golden
 
     source, feeds = models.open_with_feeds(model, inputs, dim, seed)
-    chosen = models.find_backend(backend or "native")
+    chosen = plugins.find_backend(backend or "native")
     case = Golden.record(source, feeds, profile=profile, backend=chosen, keep_fp32=keep_fp32 or ())
     case.save(output)
     notes = case.compare(list(case.outputs.values())).notes
@@ -43,11 +43,11 @@ def check(
     backend: options.Backend = "native",
 ) -> None:
     """Replay files. Exits 1 on a mismatch, and 2 on a bad file."""
-    from fakelowp.cli import models
+    from fakelowp.cli.common import plugins
     from fakelowp.graph.backends import get_backend
     from fakelowp.testing.golden import Golden
 
-    chosen = get_backend(models.find_backend(backend or "native"))
+    chosen = get_backend(plugins.find_backend(backend or "native"))
     files = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
     statuses = []
     for file in files:
@@ -97,7 +97,7 @@ def show(file: File) -> None:
     from collections import Counter
 
     from fakelowp.caffe2._engine.goldens import stored_operator
-    from fakelowp.testing.cases.case import describe_tensors
+    from fakelowp.testing.generate.cases.case import describe_tensors
     from fakelowp.testing.golden import Golden
 
     case = Golden.load(file)

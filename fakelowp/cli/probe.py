@@ -21,10 +21,10 @@ def probe(
 ) -> None:
     """Work out the arithmetic of a @ b + c, and print it as a profile. Exits 1 if none fits."""
     from fakelowp._files import write_atomically
-    from fakelowp.cli import models
-    from fakelowp.debug import probing
+    from fakelowp.cli.common import plugins
+    from fakelowp.debug.probe import search
 
-    result = probing.probe(models.find_black_box(target), input, output, epilogue=epilogue)
+    result = search.probe(plugins.find_black_box(target), input, output, epilogue=epilogue)
     if save and result.toml:
         write_atomically(save, result.toml.encode())
     print(result)

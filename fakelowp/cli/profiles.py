@@ -13,7 +13,7 @@ def profiles(
     """List the built-in profiles with their evidence, or print one."""
     from fakelowp.arithmetic.catalog import PROFILES, get_profile
     from fakelowp.arithmetic.profile_files import profile_to_toml
-    from fakelowp.cli.display import print_table
+    from fakelowp.cli.common.display import print_table
 
     if name:
         print(profile_to_toml(get_profile(name), explained=True), end="")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fakelowp.cli import options
+from fakelowp.cli.common import options
 
 
 def run(
@@ -22,7 +22,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a model in a profile's arithmetic, and summarise its outputs."""
-    from fakelowp.cli import models, tensor_files
+    from fakelowp.cli.common import models, summaries, tensor_files
 
     if output and output.suffix.lower() in (".npy", ".json", ".pb"):
         raise ValueError(f"the outputs are saved as .npz, so {output} would be misnamed")
@@ -32,4 +32,4 @@ def run(
         results = dict(zip(session.output_names, session.run(None, feeds), strict=True))
     if output:
         tensor_files.save_arrays(output, results)
-    models.print_run(session, results)
+    summaries.print_run(session, results)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from fakelowp.cli import options
+from fakelowp.cli.common import options
 
 
 def tune(
@@ -21,8 +21,8 @@ def tune(
     ] = None,
 ) -> None:
     """Find few nodes to keep in float32. Exits 1 if no set meets the tolerance."""
-    from fakelowp.cli import display, models
-    from fakelowp.debug import tuning
+    from fakelowp.cli.common import display, models
+    from fakelowp.debug.tune import tuning
 
     source, batches = models.open_with_batches(model, inputs, dim, seed)
     with models.noting_generated(inputs), display.progress_bar() as progress:

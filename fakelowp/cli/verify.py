@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from fakelowp.cli import options
+from fakelowp.cli.common import options
 
 
 def verify(
@@ -32,8 +32,8 @@ def verify(
     ] = None,
 ) -> None:
     """Compare a backend with the reference, bit for bit. Exits 1 unless that passes."""
-    from fakelowp.cli import display, models
-    from fakelowp.testing import verification
+    from fakelowp.cli.common import display, models, plugins
+    from fakelowp.testing.verify import verification
 
     sizes = options.parse_dims(dim)
     if inputs and not model:
@@ -48,7 +48,7 @@ def verify(
             source,
             batches,
             profile=profile,
-            backend=models.find_backend(backend or "native"),
+            backend=plugins.find_backend(backend or "native"),
             examples=examples,
             operators=op or (),
             sizes=sizes,

@@ -10,13 +10,13 @@ import onnx
 import onnx_ir as ir
 
 from fakelowp._messages import one_line, unknown
+from fakelowp._types import Array
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.graph.compiler import compile_nodes
-from fakelowp.graph.loading import load_model
+from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.nodes import operator_objection
-from fakelowp.graph.shape_arithmetic import mark_shape_arithmetic
+from fakelowp.graph.passes.shape_arithmetic import mark_shape_arithmetic
+from fakelowp.graph.runtime.compiler import compile_nodes
 from fakelowp.kernels import KERNEL_NAMES, get_kernels
-from fakelowp.kernels.protocol import Array
 
 ENTRY_POINT_GROUP = "fakelowp.backends"
 
@@ -137,3 +137,7 @@ def _checked(backend: Backend) -> Backend:
             f" {backend!r} {'lacks ' + ', '.join(missing) if missing else 'is a class'}"
         )
     return backend
+
+
+def ignores_profile(backend: Backend) -> bool:
+    return bool(getattr(backend, "ignores_profile", False))

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.catalog import call, domain_of
-from fakelowp.ops.machine import Machine
-from fakelowp.ops.registry import DOMAIN
+from fakelowp._types import Array
+from fakelowp.ops.core.catalog import call, domain_of
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.registry import DOMAIN
 
 OPSET = 24
 _SMALL = 64  # Shape inference sees the values of constants up to this size.
@@ -55,7 +55,7 @@ class Builder(Protocol):
 
 
 class Eager(NamedTuple):
-    on: Machine
+    ctx: Context
 
     def op(
         self,
@@ -65,7 +65,7 @@ class Eager(NamedTuple):
         specs: Sequence[Spec] = (),
         **attributes: Any,
     ) -> Value:
-        results = call(self.on, op_type, *inputs, outputs=outputs, **attributes)
+        results = call(self.ctx, op_type, *inputs, outputs=outputs, **attributes)
         return results[0] if outputs == 1 else results[:outputs]
 
 

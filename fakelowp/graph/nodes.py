@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fakelowp._messages import one_line
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.catalog import find_operator
-from fakelowp.ops.registry import Operator
+from fakelowp._types import Array
+from fakelowp.errors import ModelError
+from fakelowp.ops.core.catalog import find_operator
+from fakelowp.ops.core.registry import Operator
 
 # Node metadata from a front end: the module that the node came from.
 MODULE_PATH = "fakelowp.module"
@@ -53,7 +54,7 @@ def tensor_array(tensor: ir.TensorProtocol, name: str) -> Array:
     try:
         array = np.require(tensor.numpy(), requirements="A").view()
     except (ValueError, TypeError, OSError) as error:
-        raise ValueError(f"the constant {name!r} cannot be read: {one_line(error)}") from error
+        raise ModelError(f"the constant {name!r} cannot be read: {one_line(error)}") from error
     array.flags.writeable = False
     return array
 

@@ -7,12 +7,12 @@ import onnx
 import onnx_ir as ir
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
-from fakelowp.graph import onnxifi
 from fakelowp.graph.backends import BackendLike, get_backend, remember
-from fakelowp.graph.loading import load_model
-from fakelowp.graph.model_files import ModelLike
-from fakelowp.graph.partition import partition
-from fakelowp.graph.placement import announce, place
+from fakelowp.graph.io import onnxifi
+from fakelowp.graph.io.loading import load_model
+from fakelowp.graph.io.model_files import ModelLike
+from fakelowp.graph.passes.partition import partition
+from fakelowp.graph.passes.placement import announce, place
 
 
 def offload(

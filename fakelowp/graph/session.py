@@ -2,26 +2,17 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-
-import numpy as np
-import onnx_ir as ir
 
 from fakelowp._messages import unknown
+from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import ProfileLike
-from fakelowp.graph.backends import BackendLike, KernelBackend, Runner, get_backend
-from fakelowp.graph.compiler import compile_nodes
-from fakelowp.graph.feeds import checked_feeds, describe_input
-from fakelowp.graph.host import host_step
-from fakelowp.graph.loading import load_model
-from fakelowp.graph.model_files import ModelLike
-from fakelowp.graph.nodes import constant_of, name_of
-from fakelowp.graph.partition import Region, partition
-from fakelowp.graph.placement import Placement, announce, place
-from fakelowp.graph.program import Program, Step
-from fakelowp.kernels import get_kernels
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.arrays import ArrayLike, to_numpy
+from fakelowp.graph.backends import BackendLike
+from fakelowp.graph.io.loading import load_model
+from fakelowp.graph.io.model_files import ModelLike
+from fakelowp.graph.nodes import name_of
+from fakelowp.graph.passes.placement import announce, place
+from fakelowp.graph.runtime.feeds import checked_feeds, describe_input
+from fakelowp.graph.runtime.regions import build_program
 
 
 class Session:
@@ -68,57 +59,3 @@ class Session:
         if not output_names:
             return results
         return [results[self._positions[name]] for name in output_names]
-
-
-def build_program(
-    model: ir.Model, placement: Placement, backend: BackendLike | None = None
-) -> Program:
-    regions = partition(placement.targets)
-    backends = {region.target.backend.name for region in regions if region.target}
-    backends |= set() if backend is None else {get_backend(backend).name}
-    # The reference has to run without the extension, host nodes included.
-    host_kernels = "reference" if backends == {"reference"} else "native"
-    steps = [region_step(region, model, placement, host_kernels) for region in regions]
-    outputs = [name_of(v) if v.const_value is None else constant_of(v) for v in model.graph.outputs]
-    return Program(steps, outputs)
-
-
-def region_step(region: Region, model: ir.Model, placement: Placement, host_kernels: str) -> Step:
-    if (target := region.target) is None:
-        return host_step(region, model.opset_imports, get_kernels(host_kernels))
-    inputs, outputs = list(map(name_of, region.feeds)), list(map(name_of, region.outputs))
-    if isinstance(target.backend, KernelBackend):
-        # What its compile() does, without copying every weight into a ModelProto and back.
-        kernels = get_kernels(target.backend.name)
-        runner: Runner = compile_nodes(
-            region.nodes, region.outputs, kernels, target.profile, placement.keep_fp32
-        ).views
-    else:
-        compiled = target.backend.compile(region.to_model(model.opset_imports), target.profile)
-        runner = partial(_run_foreign, target.backend.name, compiled, region.outputs)
-    return Step(lambda *values: runner(dict(zip(inputs, values, strict=True))), inputs, outputs)
-
-
-def _run_foreign(
-    backend: str, compiled: Runner, outputs: Sequence[ir.Value], feeds: Mapping[str, Array]
-) -> list[Array]:
-    """Another's backend gets contiguous arrays, and keeps none of the memory that it returns."""
-    results = compiled(
-        {
-            name: np.require(x, requirements="C") if isinstance(x, np.ndarray) else x
-            for name, x in feeds.items()
-        }
-    )
-    is_list = isinstance(results, list | tuple)
-    if not is_list or len(results) != len(outputs):
-        found = f"{len(results)} values" if is_list else type(results).__name__
-        raise TypeError(
-            f"the backend {backend!r} returned {found};"
-            f" it must return a list for {list(map(name_of, outputs))}"
-        )
-    return [
-        x
-        if isinstance(v.type, ir.SequenceType | ir.OptionalType)
-        else np.require(to_numpy(x, name_of(v)), requirements="O")
-        for x, v in zip(results, outputs, strict=True)
-    ]

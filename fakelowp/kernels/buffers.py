@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fakelowp.kernels.protocol import Floats
+from fakelowp._types import Floats
 
 _CACHE_LINE = 64
 _SMALLEST_KEPT, _LARGEST_KEPT = 1 << 13, 1 << 22  # In elements.

@@ -1,18 +1,17 @@
 """What operators may ask of an implementation of the arithmetic."""
 
 import math
+from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fakelowp.arithmetic.formats import Narrowing, Rounding
-from fakelowp.arithmetic.nnpi_tables import TableFunction
+from fakelowp._types import Array, Floats
+from fakelowp.arithmetic.conversions import Conversion, Rounding
+from fakelowp.arithmetic.devices.nnpi_tables import TableFunction
 from fakelowp.arithmetic.units import Unit
-
-Array: TypeAlias = NDArray[Any]
-Floats: TypeAlias = NDArray[np.float32]
 
 _ADDRESSABLE = 1 << 58
 
@@ -63,14 +62,14 @@ class Kernels(Protocol):
     def round(
         self,
         x: Array,
-        to: Narrowing,
+        to: Conversion,
         rounding: Rounding = "nearest_even",
         seed: int = 0,
         out: Floats | None = None,
     ) -> Floats:
         """Takes float64 too. `out` is contiguous, and either is `x` or does not overlap it."""
 
-    def pack(self, b: Floats, read: Narrowing) -> Packed: ...
+    def pack(self, b: Floats, read: Conversion) -> Packed: ...
 
     def dot(
         self,
@@ -78,8 +77,8 @@ class Kernels(Protocol):
         b: Floats | Packed,
         c: Floats | None,
         unit: Unit,
-        read: tuple[Narrowing, Narrowing],
-        write: Narrowing,
+        read: tuple[Conversion, Conversion],
+        write: Conversion,
         scales: tuple[Floats, Floats] | None = None,
     ) -> Floats:
         """[..., M, K] by [..., K, N]. The sums start from `c`, or from +0.
@@ -87,33 +86,33 @@ class Kernels(Protocol):
         `scales` are for a scaled unit, and have all the batch axes of the result.
         """
 
-    def unary(self, op: Unary, x: Floats, read: Narrowing, write: Narrowing) -> Floats: ...
+    def unary(self, op: Unary, x: Floats, read: Conversion, write: Conversion) -> Floats: ...
 
     def binary(
-        self, op: Binary, a: Floats, b: Floats, read: Narrowing, write: Narrowing
+        self, op: Binary, a: Floats, b: Floats, read: Conversion, write: Conversion
     ) -> Floats: ...
 
-    def reduce(self, op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    def reduce(self, op: Reduction, x: Floats, read: Conversion, write: Conversion) -> Floats:
         """Folds the middle axis of [outer, length, inner] in float32, in ascending order."""
 
-    def softmax(self, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    def softmax(self, x: Floats, read: Conversion, write: Conversion) -> Floats:
         """Along the rows of a matrix."""
 
     def integer_dot(self, a: Array, b: Array) -> NDArray[np.int64]:
         """The exact [..., M, K] by [..., K, N] of 8-bit integers."""
 
-    def mac(self, a: Floats, b: Floats, c: Floats, read: Narrowing, write: Narrowing) -> Floats:
+    def mac(self, a: Floats, b: Floats, c: Floats, read: Conversion, write: Conversion) -> Floats:
         """NNPI's a * b + c. Only `a` is rounded by `read`; `b` and `c` broadcast to its shape."""
 
     def table_function(self, function: TableFunction, x: Floats) -> Floats: ...
 
     def nnpi_layer_norm(
-        self, x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Narrowing
+        self, x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Conversion
     ) -> tuple[Floats, Floats, Floats]:
         """The normalised rows of a matrix, their means and their deviations."""
 
     def pool_rows(
-        self, bags: Bags, pooling: Pooling, read: Narrowing, flush_subnormals: bool
+        self, bags: Bags, pooling: Pooling, read: Conversion, flush_subnormals: bool
     ) -> Floats:
         """`read` must be to fp16, unless the pooling is "float32"."""
 
@@ -121,9 +120,14 @@ class Kernels(Protocol):
 def product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     batch = a[:-2] if len(b) == 2 or a[:-2] == b[:-2] else _broadcast(a[:-2], b[:-2])
     shape = (*batch, a[-2], b[-1])
-    if math.prod(shape) > _ADDRESSABLE:
-        raise MemoryError(f"a product of shape {shape} is larger than any memory")
+    check_size(shape)
     return shape
+
+
+def check_size(shape: Sequence[int]) -> None:
+    """NumPy's own error for a size that overflows is a ValueError, like that for a bad shape."""
+    if math.prod(shape) > _ADDRESSABLE:
+        raise MemoryError(f"a tensor of shape {tuple(shape)} is larger than any memory")
 
 
 def _broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

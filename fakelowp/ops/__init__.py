@@ -1,7 +1,7 @@
 """Operators on plain arrays, in any profile's arithmetic."""
 
-from fakelowp.ops.functions import matmul, round
-from fakelowp.ops.layers import (
+from fakelowp.ops.api.basic import matmul, round
+from fakelowp.ops.api.layers import (
     add,
     batch_norm,
     dequantize,
@@ -21,8 +21,8 @@ from fakelowp.ops.layers import (
     swish,
     tanh,
 )
-from fakelowp.ops.mma import mma
-from fakelowp.ops.scaling import Scaled, quantize_blocks, quantize_tensor
+from fakelowp.ops.api.mma import mma
+from fakelowp.ops.api.scaling import Scaled, quantize_blocks, quantize_tensor
 
 __all__ = [
     "Scaled",

@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fakelowp.testing.assertions import assert_close, assert_same_bits, assert_within
-from fakelowp.testing.bounds import Bound, matmul_bound, sum_bound
+from fakelowp.testing.compare.assertions import assert_close, assert_same_bits, assert_within
+from fakelowp.testing.compare.bounds import Bound, matmul_bound, sum_bound
 
 if TYPE_CHECKING:
     from fakelowp.testing.golden import Golden, GoldenFileError

@@ -8,14 +8,15 @@ import numpy as np
 from hypothesis import strategies as st
 from onnx import NodeProto, helper
 
+from fakelowp._types import Floats
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
-from fakelowp.arithmetic.formats import FP32, Format, FormatLike, Narrowing, get_format
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import FP32, Format, FormatLike, get_format
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.kernels.protocol import Floats
 from fakelowp.kernels.reference import round
-from fakelowp.testing.cases import cases_of, operator_names
-from fakelowp.testing.cases.case import Case
-from fakelowp.testing.samples import KINDS, Shape, cancelling_operands, sample
+from fakelowp.testing.generate.cases import cases_of, operator_names
+from fakelowp.testing.generate.cases.case import Case
+from fakelowp.testing.generate.samples import KINDS, Shape, cancelling_operands, sample
 
 __all__ = ["graphs", "matmul_operands", "operator_cases", "rounding_cases", "tensors", "values"]
 
@@ -81,7 +82,7 @@ def rounding_cases(
 @ieee_defaults
 def _with_digits(x: Floats, digits: int) -> Floats:
     return (
-        round(x, Narrowing(Format(8, digits), saturate=True), "toward_zero") if digits < 23 else x
+        round(x, Conversion(Format(8, digits), saturate=True), "toward_zero") if digits < 23 else x
     )
 
 
@@ -112,7 +113,7 @@ def tensors(
     if kind:
         x = _with_digits(sample(draw(_SEEDS), kind, extents, format), draw(_DIGITS))
     if representable:
-        x = ieee_defaults(round)(x, Narrowing(format, saturate=True))
+        x = ieee_defaults(round)(x, Conversion(format, saturate=True))
     elements = (values if representable else rounding_cases)(
         format, allow_nan=allow_nan, allow_infinity=allow_infinity
     )

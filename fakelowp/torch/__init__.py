@@ -7,10 +7,10 @@ except ImportError as error:
         'fakelowp.torch needs PyTorch: pip install ".[torch]" in a clone, or pip install torch'
     ) from error
 
-from fakelowp.torch.device import enable_device, host_operators
-from fakelowp.torch.export import to_onnx
-from fakelowp.torch.functions import resample
-from fakelowp.torch.plans import CompiledGraph, compiled_graphs
+from fakelowp.torch.compile.plans import CompiledGraph, compiled_graphs
+from fakelowp.torch.eager.device import enable_device, host_operators
+from fakelowp.torch.export.conversion import to_onnx
+from fakelowp.torch.resampling import resample
 
 __all__ = [
     "CompiledGraph",

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from fakelowp._types import Array
 from fakelowp.graph.builders import Spec
-from fakelowp.kernels.protocol import Array
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:

@@ -9,7 +9,7 @@ import fakelowp as fl
 from fakelowp.caffe2.python import workspace
 from fakelowp.caffe2.python.fakelowp.test_utils import compute_ulp_error
 from fakelowp.caffe2.python.onnx.onnxifi import onnxifi_caffe2_net
-from fakelowp.testing.samples import KINDS, sample
+from fakelowp.testing.generate.samples import KINDS, sample
 
 from support.caffe2 import assert_same_blob, feed, fetch, net, op, run, set_flags
 from support.models import f32

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fakelowp as fl
-from fakelowp.debug.comparison_run import open_run
-from fakelowp.debug.survey import survey
+from fakelowp.debug.analysis.paired_run import open_run
+from fakelowp.debug.analysis.survey import survey
 from fakelowp.testing import Golden, assert_same_bits, strategies
 
 from support.backends import Toy

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fakelowp.debug.measures import distance
+from fakelowp.debug.analysis.measures import distance
 
 from support.models import normal
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import fakelowp as fl
-from fakelowp.arithmetic.gpus import ROWS
+from fakelowp.arithmetic.devices.gpus import ROWS
 from fakelowp.testing import assert_same_bits
-from fakelowp.testing.samples import KINDS, sample
+from fakelowp.testing.generate.samples import KINDS, sample
 
 from support.models import normal
 

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 import fakelowp as fl
-from fakelowp.graph.limits import MAX_NESTING
+from fakelowp.graph.io.limits import MAX_NESTING
 from fakelowp.testing import Golden
 
 from support.models import f32, op_types, parse

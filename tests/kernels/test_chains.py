@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fakelowp as fl
 from fakelowp.testing import assert_same_bits
-from fakelowp.testing.samples import KINDS, cancelling_operands, sample
+from fakelowp.testing.generate.samples import KINDS, cancelling_operands, sample
 
 from support.models import normal, parse
 

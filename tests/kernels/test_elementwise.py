@@ -4,18 +4,19 @@ import mpmath
 import numpy as np
 import pytest
 
-from fakelowp.arithmetic.formats import FLOAT32, FORMATS, FP16, FP32, Narrowing
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion
+from fakelowp.arithmetic.formats import FORMATS, FP16, FP32
 from fakelowp.kernels import native, reference
 from fakelowp.kernels.protocol import Binary, Reduction, Unary
 from fakelowp.testing import assert_close, assert_same_bits
-from fakelowp.testing.samples import KINDS, sample
+from fakelowp.testing.generate.samples import KINDS, sample
 
 NARROWINGS = [
-    FLOAT32,
-    Narrowing(FP16),
-    Narrowing(FP16, True),
-    Narrowing(FORMATS["bf16"]),
-    Narrowing(FORMATS["e4m3"]),
+    TO_FP32,
+    Conversion(FP16),
+    Conversion(FP16, True),
+    Conversion(FORMATS["bf16"]),
+    Conversion(FORMATS["e4m3"]),
 ]
 ODDITIES = np.float32(
     [0, -0.0, 1, -1, 2, 3, -3, 0.5, -0.5, np.inf, -np.inf, np.nan, 1e-45, 3e38, -3e38]
@@ -61,22 +62,22 @@ def test_functions_against_mpmath(op, rng):
     x = x if op in ("sin", "cos", "log", "log1p") else x.clip(-300, 300)
     with mpmath.workprec(80):
         exact = [TRUE_FUNCTIONS[op](mpmath.mpf(v)) for v in x.tolist()]
-    assert_nearly_correctly_rounded(reference.unary(op, x, FLOAT32, FLOAT32), exact)
+    assert_nearly_correctly_rounded(reference.unary(op, x, TO_FP32, TO_FP32), exact)
 
 
 def test_pow_against_mpmath(rng):
     x, y = np.float32(np.exp(rng.uniform(-9, 9, 2000))), np.float32(rng.uniform(-11, 11, 2000))
     exact = map(mpmath.power, x.tolist(), y.tolist())
-    assert_nearly_correctly_rounded(reference.binary("pow", x, y, FLOAT32, FLOAT32), exact)
+    assert_nearly_correctly_rounded(reference.binary("pow", x, y, TO_FP32, TO_FP32), exact)
 
 
 def test_special_values_match_libm():
     x, y = ODDITIES[:, None], ODDITIES[None]
     exact = np.power(x, y, dtype=np.float64).astype(np.float32)
-    assert_same_bits(reference.binary("pow", x, y, FLOAT32, FLOAT32), exact)
+    assert_same_bits(reference.binary("pow", x, y, TO_FP32, TO_FP32), exact)
     for op in "exp", "expm1", "log", "log1p", "tanh", "sin", "cos":
         exact = getattr(np, op)(ODDITIES, dtype=np.float64).astype(np.float32)
-        assert_same_bits(reference.unary(op, ODDITIES, FLOAT32, FLOAT32), exact)
+        assert_same_bits(reference.unary(op, ODDITIES, TO_FP32, TO_FP32), exact)
 
 
 @pytest.mark.parametrize("op", get_args(Unary))
@@ -101,13 +102,13 @@ def test_native_binary_matches_reference(op, rng, isa):
 )
 def test_native_reductions_match_reference(op, shape, rng, isa):
     for kind in KINDS:
-        x, to = sample(rng, kind, shape, FP16), Narrowing(FP16)
-        assert_same_bits(native.reduce(op, x, to, FLOAT32), reference.reduce(op, x, to, FLOAT32))
+        x, to = sample(rng, kind, shape, FP16), Conversion(FP16)
+        assert_same_bits(native.reduce(op, x, to, TO_FP32), reference.reduce(op, x, to, TO_FP32))
 
 
 def test_sums_ascend():
     x = np.float32([2**24, *[1] * 63, -(2**24), 1]).reshape(1, -1, 1)
-    assert reference.reduce("sum", x, FLOAT32, FLOAT32) == 1
+    assert reference.reduce("sum", x, TO_FP32, TO_FP32) == 1
 
 
 @pytest.mark.parametrize("shape", [(37, 50), (1, 1), (2, 0), (300, 128)])
@@ -125,10 +126,10 @@ def test_large_arrays_take_a_table_with_the_same_bits(to, rng, isa):
 
 
 def test_memory_is_reused_only_when_no_view_is_left():
-    first = native.unary("neg", np.ones(20_000, np.float32), FLOAT32, FLOAT32)
+    first = native.unary("neg", np.ones(20_000, np.float32), TO_FP32, TO_FP32)
     address, view = first.ctypes.data, first[5:]
     del first
-    second = native.unary("abs", np.ones(20_000, np.float32), FLOAT32, FLOAT32)
+    second = native.unary("abs", np.ones(20_000, np.float32), TO_FP32, TO_FP32)
     assert (view == -1).all()
     del view
-    assert native.unary("neg", second, FLOAT32, FLOAT32).ctypes.data == address
+    assert native.unary("neg", second, TO_FP32, TO_FP32).ctypes.data == address

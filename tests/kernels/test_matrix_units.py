@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fakelowp as fl
-from fakelowp.arithmetic.gpus import ROWS
+from fakelowp.arithmetic.devices.gpus import ROWS
 from fakelowp.testing import assert_same_bits, assert_within, matmul_bound
-from fakelowp.testing.samples import KINDS, cancelling_operands, sample
+from fakelowp.testing.generate.samples import KINDS, cancelling_operands, sample
 
 from support.models import f32, normal
 from support.vectors import recorded

@@ -4,14 +4,15 @@ import mpmath
 import numpy as np
 import pytest
 
-from fakelowp.arithmetic.formats import FLOAT32, FP16, HALF, Narrowing
+from fakelowp.arithmetic.conversions import TO_FP16, TO_FP32, Conversion
+from fakelowp.arithmetic.formats import FP16
 from fakelowp.kernels import native, reference
 from fakelowp.kernels.protocol import Bags
-from fakelowp.ops.embedding import POOLINGS
+from fakelowp.ops.custom.embedding import POOLINGS
 from fakelowp.testing import assert_same_bits
-from fakelowp.testing.samples import KINDS, sample
+from fakelowp.testing.generate.samples import KINDS, sample
 
-CLAMPS = HALF, Narrowing(FP16, saturate=True)
+CLAMPS = TO_FP16, Conversion(FP16, saturate=True)
 
 
 @pytest.fixture(autouse=True)
@@ -29,13 +30,13 @@ def test_mac_against_fractions(rng, isa):
         step = Fraction(2) ** (max(mpmath.frexp(t)[1] - 1, -14) - 10)
         expected.append(float(round(Fraction(t) / step) * step))
     for kernels in reference, native:
-        assert_same_bits(kernels.mac(a, b, c, FLOAT32, FLOAT32), expected)
+        assert_same_bits(kernels.mac(a, b, c, TO_FP32, TO_FP32), expected)
 
 
 def test_tanh_of_every_half_is_correctly_rounded_to_float32():
     x = np.arange(18000, dtype=np.uint16).view(np.float16).astype(np.float32)
     assert_same_bits(
-        reference.unary("tanh", x, FLOAT32, FLOAT32),
+        reference.unary("tanh", x, TO_FP32, TO_FP32),
         np.float32([mpmath.tanh(v) for v in x.tolist()]),
     )
 

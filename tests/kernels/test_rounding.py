@@ -5,10 +5,11 @@ import pytest
 from gfloat import formats as known
 
 import fakelowp as fl
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, FORMATS, ROUNDINGS
+from fakelowp.arithmetic.conversions import ROUNDINGS
+from fakelowp.arithmetic.formats import DTYPE_FORMATS, FORMATS
 from fakelowp.kernels.reference.rounding import random_bits
 from fakelowp.testing import assert_same_bits
-from fakelowp.testing.samples import KINDS, sample
+from fakelowp.testing.generate.samples import KINDS, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:(?!fakelowp)")
 

@@ -5,9 +5,9 @@ import pytest
 import fakelowp as fl
 from fakelowp import ops
 from fakelowp.arithmetic.catalog import PROFILES
-from fakelowp.arithmetic.gpus import GPUS
+from fakelowp.arithmetic.devices.gpus import GPUS
 from fakelowp.testing import assert_same_bits, assert_within, matmul_bound
-from fakelowp.testing.samples import KINDS, sample
+from fakelowp.testing.generate.samples import KINDS, sample
 
 from support.models import normal, parse
 

@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 import fakelowp as fl
-from fakelowp.ops.catalog import OPERATORS
+from fakelowp.ops.core.catalog import OPERATORS
 from fakelowp.testing import assert_same_bits
-from fakelowp.testing.cases import operator_names
+from fakelowp.testing.generate.cases import operator_names
 
 from support.models import f32, parse
 

@@ -11,11 +11,11 @@ from hypothesis.strategies import integers
 from onnx.helper import make_node
 
 from fakelowp.arithmetic.catalog import PROFILES
-from fakelowp.ops.catalog import OPERATORS
+from fakelowp.ops.core.catalog import OPERATORS
 from fakelowp.testing import Golden
-from fakelowp.testing.cases import cases_of
-from fakelowp.testing.cases.case import Case
-from fakelowp.testing.samples import cancelling_operands
+from fakelowp.testing.generate.cases import cases_of
+from fakelowp.testing.generate.cases.case import Case
+from fakelowp.testing.generate.samples import cancelling_operands
 
 FOLDER = Path(__file__).parent
 MOST_VALUES = 100

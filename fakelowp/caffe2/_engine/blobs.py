@@ -5,9 +5,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from fakelowp._types import Array
 from fakelowp.caffe2.proto import caffe2_pb2
 from fakelowp.graph.builders import Symbol, Value
-from fakelowp.kernels.protocol import Array
 
 Blob: TypeAlias = Any
 Message: TypeAlias = Any  # The classes of caffe2_pb2 exist only at run time.

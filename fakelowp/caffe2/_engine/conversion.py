@@ -10,11 +10,11 @@ from google.protobuf.message import DecodeError
 
 from fakelowp._messages import one_line, unknown
 from fakelowp.caffe2._engine.blobs import Message, tensor_of, with_tensor
-from fakelowp.caffe2._engine.bounds import Bounds
-from fakelowp.caffe2._engine.operators import definition_of
+from fakelowp.caffe2._engine.offload.shape_inference import Bounds
+from fakelowp.caffe2._engine.offload.transform import rename_writes
+from fakelowp.caffe2._engine.offload.translation import translate
+from fakelowp.caffe2._engine.operators.factory import definition_of
 from fakelowp.caffe2._engine.runtime import Workspace
-from fakelowp.caffe2._engine.transform import rename_writes
-from fakelowp.caffe2._engine.translation import translate
 from fakelowp.caffe2.proto import caffe2_pb2
 from fakelowp.graph.builders import Recorder, Spec
 

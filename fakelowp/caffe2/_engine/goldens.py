@@ -7,11 +7,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from fakelowp._messages import unknown
+from fakelowp._types import Array
 from fakelowp.caffe2._engine.blobs import Message, tensor_of
 from fakelowp.caffe2._engine.flags import FLAGS
 from fakelowp.caffe2._engine.runtime import Workspace
 from fakelowp.caffe2.proto import caffe2_pb2
-from fakelowp.kernels.protocol import Array
 from fakelowp.testing.golden import Golden, GoldenFileError, Replay
 
 _FLAGS_THAT_MATTER = "caffe2_fbgemm_fake_fp16_clamp", "caffe2_fbgemm_fake_fp16_clamp_denorms"

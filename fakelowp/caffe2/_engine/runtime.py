@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from fakelowp._messages import unknown
 from fakelowp.caffe2._engine.blobs import Blob, Message
-from fakelowp.caffe2._engine.offloaded import OffloadedGroup
-from fakelowp.caffe2._engine.operators import Runnable, instantiate
+from fakelowp.caffe2._engine.offload.onnxifi_operator import OffloadedGroup
+from fakelowp.caffe2._engine.operators.factory import Runnable, instantiate
 from fakelowp.caffe2.proto import caffe2_pb2
 
 

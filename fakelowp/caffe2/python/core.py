@@ -11,7 +11,7 @@ from fakelowp._messages import unknown
 from fakelowp.caffe2._engine.arguments import make_argument
 from fakelowp.caffe2._engine.blobs import Message
 from fakelowp.caffe2._engine.flags import global_init as GlobalInit
-from fakelowp.caffe2._engine.operators import OPERATOR_TYPES
+from fakelowp.caffe2._engine.operators.factory import OPERATOR_TYPES
 from fakelowp.caffe2.proto import caffe2_pb2
 
 __all__ = [

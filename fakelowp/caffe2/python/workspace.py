@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fakelowp._messages import unknown
+from fakelowp._types import Array
 from fakelowp.caffe2._engine.blobs import (
     DATA_TYPE_OF,
     Message,
@@ -15,11 +16,10 @@ from fakelowp.caffe2._engine.blobs import (
     tensor_from_proto,
 )
 from fakelowp.caffe2._engine.flags import global_init
-from fakelowp.caffe2._engine.operators import OPERATOR_TYPES
+from fakelowp.caffe2._engine.operators.factory import OPERATOR_TYPES
 from fakelowp.caffe2._engine.runtime import Workspace
 from fakelowp.caffe2.proto import caffe2_pb2
 from fakelowp.caffe2.python.core import BlobReference, Net
-from fakelowp.kernels.protocol import Array
 
 GlobalInit = global_init
 

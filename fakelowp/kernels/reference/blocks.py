@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import FP32, Narrowing
+from fakelowp._types import Array
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import FP32
 from fakelowp.arithmetic.units import (
     SCALE_MIN_EXPONENTS,
     AlignedSum,
@@ -19,8 +21,7 @@ from fakelowp.arithmetic.units import (
     PairwiseSum,
     WidenedSum,
 )
-from fakelowp.kernels.protocol import Array
-from fakelowp.kernels.reference.rounding import add_to_odd, narrow, round_exactly
+from fakelowp.kernels.reference.rounding import add_to_odd, convert, round_doubles
 
 _MINUS_INFINITY = -500  # As a weight: below any real one, yet a power of two that float64 has.
 
@@ -89,7 +90,7 @@ def _aligned(unit: AlignedSum, c: Array, a: Array, b: Array, *scales: Array) -> 
     total = _chop(c, q) + _chop(terms, q[..., None]).sum(-1)
     result = unit.result
     if unit.rounding == "nearest_even":
-        return round_exactly(total, Narrowing(result)) + 0.0
+        return round_doubles(total, Conversion(result)) + 0.0
     d = _chop(total, _exponent(total, result.min_exponent) - result.mantissa_bits)
     return np.where(np.abs(d) > result.max, d * np.inf, d + 0.0)
 
@@ -98,7 +99,7 @@ def _widened(unit: WidenedSum, c: Array, a: Array, b: Array) -> Array:
     first = np.arange(unit.block) % 4 < 2
     u = _aligned(unit.step, np.zeros_like(c), a[..., first], b[..., first])
     v = _aligned(unit.step, u, a[..., ~first], b[..., ~first])
-    return narrow(add_to_odd(v, c), Narrowing(unit.output))
+    return convert(add_to_odd(v, c), Conversion(unit.output))
 
 
 def _lanes(unit: LaneSum, c: Array, a: Array, b: Array) -> Array:

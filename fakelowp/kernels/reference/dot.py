@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import FP16, Narrowing
+from fakelowp._types import Array, Floats
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import FP16
 from fakelowp.arithmetic.units import Chain, Unit
-from fakelowp.kernels.protocol import Array, Floats, Packed, product_shape
+from fakelowp.kernels.protocol import Packed, product_shape
 from fakelowp.kernels.reference.blocks import sum_by_blocks
-from fakelowp.kernels.reference.rounding import add_to_odd, flush, narrow, round, round_exactly
+from fakelowp.kernels.reference.rounding import add_to_odd, convert, flush, round, round_doubles
 
 
-def pack(b: Floats, read: Narrowing) -> Packed:
+def pack(b: Floats, read: Conversion) -> Packed:
     return Packed(b.shape, round(b, read))
 
 
@@ -18,8 +20,8 @@ def dot(
     b: Floats | Packed,
     c: Floats | None,
     unit: Unit,
-    read: tuple[Narrowing, Narrowing],
-    write: Narrowing,
+    read: tuple[Conversion, Conversion],
+    write: Conversion,
     scales: tuple[Floats, Floats] | None = None,
 ) -> Floats:
     sums = np.zeros(product_shape(a.shape, b.shape), np.float32)
@@ -29,8 +31,8 @@ def dot(
         sums[...] = c
     right = b.contents if isinstance(b, Packed) else round(b, read[1])
     if isinstance(unit, Chain):
-        return narrow(_chain(round(a, read[0]), right, sums, unit), write)
-    return narrow(sum_by_blocks(round(a, read[0]), right, sums, unit, scales), write)
+        return convert(_chain(round(a, read[0]), right, sums, unit), write)
+    return convert(sum_by_blocks(round(a, read[0]), right, sums, unit, scales), write)
 
 
 def _chain(a: Array, b: Array, sums: Array, unit: Chain) -> Array:
@@ -46,10 +48,10 @@ def _chain(a: Array, b: Array, sums: Array, unit: Chain) -> Array:
     for k in range(a.shape[-1]):
         products = a[..., :, k, None] * b[..., None, k, :]
         if unit.product:
-            products = round_exactly(products, Narrowing(unit.product))
+            products = round_doubles(products, Conversion(unit.product))
             if unit.flush_products:
                 products = flush(products, unit.product.smallest_normal)
-        sums = narrow(add_to_odd(sums, products), Narrowing(unit.accumulator))
+        sums = convert(add_to_odd(sums, products), Conversion(unit.accumulator))
         if unit.flush_sums:
             sums = flush(sums, unit.accumulator.smallest_normal)
     return sums

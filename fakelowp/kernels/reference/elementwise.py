@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import FLOAT32, Narrowing
-from fakelowp.kernels.protocol import Array, Binary, Floats, Reduction, Unary
-from fakelowp.kernels.reference import functions
-from fakelowp.kernels.reference.rounding import narrow
+from fakelowp._types import Array, Floats
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion
+from fakelowp.kernels.protocol import Binary, Reduction, Unary
+from fakelowp.kernels.reference import elementary
+from fakelowp.kernels.reference.rounding import convert
 
 
 def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -30,16 +31,16 @@ _UNARY: dict[Unary, Callable[[Array], Array]] = {
     "round_away": lambda x: np.trunc(x) + np.copysign(np.abs(np.modf(x)[0]) >= 0.5, x),
     "sign": lambda x: np.sign(x) + np.float32(0),
     "sqrt": np.sqrt,
-    "exp": _in_double(functions.exp),
-    "expm1": _in_double(functions.expm1),
-    "log": _in_double(functions.log),
-    "log1p": _in_double(functions.log1p),
-    "tanh": _in_double(functions.tanh),
-    "sigmoid": _in_double(functions.sigmoid),
-    "softplus": _in_double(functions.softplus),
-    "erf": _in_double(functions.erf),
-    "sin": _in_double(functions.sin),
-    "cos": _in_double(functions.cos),
+    "exp": _in_double(elementary.exp),
+    "expm1": _in_double(elementary.expm1),
+    "log": _in_double(elementary.log),
+    "log1p": _in_double(elementary.log1p),
+    "tanh": _in_double(elementary.tanh),
+    "sigmoid": _in_double(elementary.sigmoid),
+    "softplus": _in_double(elementary.softplus),
+    "erf": _in_double(elementary.erf),
+    "sin": _in_double(elementary.sin),
+    "cos": _in_double(elementary.cos),
 }
 
 _BINARY: dict[Binary, Callable[[Array, Array], Array]] = {
@@ -49,16 +50,16 @@ _BINARY: dict[Binary, Callable[[Array, Array], Array]] = {
     "div": np.divide,
     "max": _maximum,
     "min": lambda a, b: -_maximum(-a, -b),
-    "pow": _in_double(functions.pow),
+    "pow": _in_double(elementary.pow),
 }
 
 
-def unary(op: Unary, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    return narrow(_UNARY[op](narrow(x, read)), write)
+def unary(op: Unary, x: Floats, read: Conversion, write: Conversion) -> Floats:
+    return convert(_UNARY[op](convert(x, read)), write)
 
 
-def binary(op: Binary, a: Floats, b: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    return narrow(_BINARY[op](narrow(a, read), narrow(b, read)), write)
+def binary(op: Binary, a: Floats, b: Floats, read: Conversion, write: Conversion) -> Floats:
+    return convert(_BINARY[op](convert(a, read), convert(b, read)), write)
 
 
 def _fold(ufunc: np.ufunc, x: Array) -> Array:
@@ -81,11 +82,11 @@ _REDUCTIONS: dict[Reduction, Callable[[Array], Array]] = {
 }
 
 
-def reduce(op: Reduction, x: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    return narrow(_REDUCTIONS[op](narrow(x, read)), write)
+def reduce(op: Reduction, x: Floats, read: Conversion, write: Conversion) -> Floats:
+    return convert(_REDUCTIONS[op](convert(x, read)), write)
 
 
-def softmax(x: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    x = narrow(x, read)
-    powers = unary("exp", x - _largest(x[..., None]), FLOAT32, FLOAT32)
-    return narrow(powers / _fold(np.add, powers[..., None]), write)
+def softmax(x: Floats, read: Conversion, write: Conversion) -> Floats:
+    x = convert(x, read)
+    powers = unary("exp", x - _largest(x[..., None]), TO_FP32, TO_FP32)
+    return convert(powers / _fold(np.add, powers[..., None]), write)

@@ -5,18 +5,20 @@ from functools import partial
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import FP16, Narrowing
-from fakelowp.kernels.protocol import Array, Bags, Floats, Pooling
+from fakelowp._types import Array, Floats
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import FP16
+from fakelowp.kernels.protocol import Bags, Pooling
 from fakelowp.kernels.reference.nnpi import multiply_add
-from fakelowp.kernels.reference.rounding import fma, narrow
+from fakelowp.kernels.reference.rounding import convert, fma
 
 _Map = Callable[[Array], Array]
 _SMALLEST_SCALE = np.float32(1e-8)
 _WIDEST_WITH_TWO_SUMS = 96
 
 
-def pool_rows(bags: Bags, pooling: Pooling, read: Narrowing, flush_subnormals: bool) -> Floats:
-    r = partial(narrow, to=read)
+def pool_rows(bags: Bags, pooling: Pooling, read: Conversion, flush_subnormals: bool) -> Floats:
+    r = partial(convert, to=read)
 
     def d(x: Array) -> Array:
         return np.where(flush_subnormals & (np.abs(x) < FP16.smallest_normal), np.float32(0), x)

@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import HALF, Narrowing
-from fakelowp.arithmetic.nnpi_tables import TableFunction, coefficients
-from fakelowp.kernels.protocol import Array, Floats
-from fakelowp.kernels.reference.rounding import fma, narrow
+from fakelowp._types import Array, Floats
+from fakelowp.arithmetic.conversions import TO_FP16, Conversion
+from fakelowp.arithmetic.devices.nnpi_tables import TableFunction, coefficients
+from fakelowp.kernels.reference.rounding import convert, fma
 
 _LANES = 32
 
-h = partial(narrow, to=HALF)
+h = partial(convert, to=TO_FP16)
 
 
 def multiply_add(a: Array | float, b: Array | float, c: Array | float) -> Floats:
@@ -21,8 +21,8 @@ def multiply_add(a: Array | float, b: Array | float, c: Array | float) -> Floats
     return np.asarray(np.ldexp(np.rint(np.ldexp(t, -step_exponent)), step_exponent) + 0.0, "f4")
 
 
-def mac(a: Floats, b: Floats, c: Floats, read: Narrowing, write: Narrowing) -> Floats:
-    return narrow(multiply_add(narrow(a, read), b, c), write)
+def mac(a: Floats, b: Floats, c: Floats, read: Conversion, write: Conversion) -> Floats:
+    return convert(multiply_add(convert(a, read), b, c), write)
 
 
 def _interval(position: Array, last: int) -> Array:
@@ -58,9 +58,9 @@ def table_function(function: TableFunction, x: Floats) -> Floats:
 
 
 def nnpi_layer_norm(
-    x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Narrowing
+    x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Conversion
 ) -> tuple[Floats, Floats, Floats]:
-    r = partial(narrow, to=half)
+    r = partial(convert, to=half)
     x, share = r(x), r(np.asarray(1 / x.shape[1], np.float32))
 
     lanes = np.zeros((2, len(x), _LANES), np.float32)

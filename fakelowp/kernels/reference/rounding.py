@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import FLOAT32, Narrowing, Rounding
-from fakelowp.kernels.protocol import Array, Floats
+from fakelowp._types import Array, Floats
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Rounding
 
 # Each mode answers one question: does a magnitude of whole + fraction steps move away from zero?
 _MOVES_AWAY: dict[Rounding, Callable[[Array, Array, Array], Array]] = {
@@ -27,23 +27,23 @@ _STAYS_FINITE: dict[Rounding, Callable[[Array], Array]] = {
 
 def round(
     x: Array,
-    to: Narrowing,
+    to: Conversion,
     rounding: Rounding = "nearest_even",
     seed: int = 0,
     out: Floats | None = None,
 ) -> Floats:
     out = np.empty(x.shape, np.float32) if out is None else out
-    out[...] = round_exactly(x.astype(np.float64), to, rounding, seed)
+    out[...] = round_doubles(x.astype(np.float64), to, rounding, seed)
     return out
 
 
-def narrow(x: Array, to: Narrowing) -> Floats:
+def convert(x: Array, to: Conversion) -> Floats:
     """Nearest-even, without a copy where float32 stays float32."""
-    return np.asarray(x, np.float32) if to == FLOAT32 else round(np.asarray(x), to)
+    return np.asarray(x, np.float32) if to == TO_FP32 else round(np.asarray(x), to)
 
 
-def round_exactly(
-    x: Array, to: Narrowing, rounding: Rounding = "nearest_even", seed: int = 0
+def round_doubles(
+    x: Array, to: Conversion, rounding: Rounding = "nearest_even", seed: int = 0
 ) -> Array:
     """From float64 to float64."""
     format = to.format

@@ -2,18 +2,13 @@
 
 from fakelowp.ops.standard import (  # noqa: F401
     activations,
-    attention,
     casts,
-    einsum,
     elementwise,
-    indexing,
-    linalg,
+    generators,
     normalization,
     quantization,
     reductions,
-    resizing,
-    sampling,
-    sequences,
-    shapes,
-    windows,
 )
+from fakelowp.ops.standard.images import pooling, resizing, sampling  # noqa: F401
+from fakelowp.ops.standard.movement import indexing, scatter, shapes  # noqa: F401
+from fakelowp.ops.standard.products import attention, convolution, einsum, matmul  # noqa: F401

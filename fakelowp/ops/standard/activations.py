@@ -5,37 +5,37 @@ from typing import Literal
 
 import numpy as np
 
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.machine import Machine
-from fakelowp.ops.registry import operator
-from fakelowp.ops.standard.checks import check_float, check_same_dtype, trailing_axes
-from fakelowp.ops.terms import Term
+from fakelowp._types import Array
+from fakelowp.ops.core.checks import check_float, check_same_dtype, trailing_axes
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.registry import operator
 
 
-def _read(on: Machine, x: Array) -> Term:
+def _read(ctx: Context, x: Array) -> Term:
     check_float(x)
-    return on.read(x)
+    return ctx.read(x)
 
 
 @operator("Elu")
-def elu(on: Machine, x: Array, *, alpha: float = 1.0) -> Array:
-    v = _read(on, x)
-    return on.write((alpha * v.apply("expm1")).where(v.values < 0, v))
+def elu(ctx: Context, x: Array, *, alpha: float = 1.0) -> Array:
+    v = _read(ctx, x)
+    return ctx.write((alpha * v.apply("expm1")).where(v.values < 0, v))
 
 
 @operator("LeakyRelu")
-def leaky_relu(on: Machine, x: Array, *, alpha: float = 0.01) -> Array:
-    v = _read(on, x)
-    return on.write((alpha * v).where(v.values < 0, v))
+def leaky_relu(ctx: Context, x: Array, *, alpha: float = 0.01) -> Array:
+    v = _read(ctx, x)
+    return ctx.write((alpha * v).where(v.values < 0, v))
 
 
 @operator("PRelu")
-def prelu(on: Machine, x: Array, slope: Array) -> Array:
+def prelu(ctx: Context, x: Array, slope: Array) -> Array:
     check_same_dtype(x, slope)
     if x.dtype != np.float32:
         return np.where(x < 0, x * slope, x)
-    v = on.read(x)
-    return on.write((on.read(slope) * v).where(v.values < 0, v))
+    v = ctx.read(x)
+    return ctx.write((ctx.read(slope) * v).where(v.values < 0, v))
 
 
 def _ramp(v: Term, alpha: float, beta: float) -> Term:
@@ -43,60 +43,60 @@ def _ramp(v: Term, alpha: float, beta: float) -> Term:
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(on: Machine, x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
-    return on.write(_ramp(_read(on, x), alpha, beta))
+def hard_sigmoid(ctx: Context, x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return ctx.write(_ramp(_read(ctx, x), alpha, beta))
 
 
 @operator("HardSwish")
-def hard_swish(on: Machine, x: Array) -> Array:
-    v = _read(on, x)
-    return on.write(v * _ramp(v, 1 / 6, 0.5))
+def hard_swish(ctx: Context, x: Array) -> Array:
+    v = _read(ctx, x)
+    return ctx.write(v * _ramp(v, 1 / 6, 0.5))
 
 
 @operator("Swish")
-def swish(on: Machine, x: Array, *, alpha: float = 1.0) -> Array:
-    v = _read(on, x)
-    return on.write(v * (alpha * v).apply("sigmoid"))
+def swish(ctx: Context, x: Array, *, alpha: float = 1.0) -> Array:
+    v = _read(ctx, x)
+    return ctx.write(v * (alpha * v).apply("sigmoid"))
 
 
 @operator("Gelu")
-def gelu(on: Machine, x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
-    v = _read(on, x)
+def gelu(ctx: Context, x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
+    v = _read(ctx, x)
     if approximate == "tanh":
         gate = (math.sqrt(2 / math.pi) * (v + 0.044715 * v.power(3))).apply("tanh")
     else:
         gate = (v * math.sqrt(0.5)).apply("erf")
-    return on.write(0.5 * v * (1 + gate))
+    return ctx.write(0.5 * v * (1 + gate))
 
 
 @operator("Softmax", since=13)
-def softmax(on: Machine, x: Array, *, axis: int = -1) -> Array:
+def softmax(ctx: Context, x: Array, *, axis: int = -1) -> Array:
     check_float(x)
-    return on.softmax(x, axis)
+    return ctx.softmax(x, axis)
 
 
 @operator("Softmax")
-def softmax_of_trailing_axes(on: Machine, x: Array, *, axis: int = 1) -> Array:
+def softmax_of_trailing_axes(ctx: Context, x: Array, *, axis: int = 1) -> Array:
     first = trailing_axes(x, axis).start
     rows = x.reshape(*x.shape[:first], math.prod(x.shape[first:]))
-    return softmax(on, rows).reshape(x.shape)
+    return softmax(ctx, rows).reshape(x.shape)
 
 
-def _log_softmax(on: Machine, x: Array, axes: range) -> Array:
-    v = _read(on, x)
+def _log_softmax(ctx: Context, x: Array, axes: range) -> Array:
+    v = _read(ctx, x)
     gaps = v - v.reduce("max", axes)
     # The sum less 1, so that a probability near 1 keeps the digits of its logarithm.
     at_top = gaps.values == 0
-    below = on.exact(0).where(at_top, gaps.apply("exp")).reduce("sum", axes)
-    ties = on.exact(at_top.sum(tuple(axes), keepdims=True) - 1)
-    return on.write(gaps - (below + ties).apply("log1p"))
+    below = ctx.float32(0).where(at_top, gaps.apply("exp")).reduce("sum", axes)
+    ties = ctx.float32(at_top.sum(tuple(axes), keepdims=True) - 1)
+    return ctx.write(gaps - (below + ties).apply("log1p"))
 
 
 @operator("LogSoftmax", since=13)
-def log_softmax(on: Machine, x: Array, *, axis: int = -1) -> Array:
-    return _log_softmax(on, x, trailing_axes(x, axis)[:1])
+def log_softmax(ctx: Context, x: Array, *, axis: int = -1) -> Array:
+    return _log_softmax(ctx, x, trailing_axes(x, axis)[:1])
 
 
 @operator("LogSoftmax")
-def log_softmax_of_trailing_axes(on: Machine, x: Array, *, axis: int = 1) -> Array:
-    return _log_softmax(on, x, trailing_axes(x, axis))
+def log_softmax_of_trailing_axes(ctx: Context, x: Array, *, axis: int = 1) -> Array:
+    return _log_softmax(ctx, x, trailing_axes(x, axis))

@@ -4,11 +4,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, Narrowing, is_float
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.machine import Machine
-from fakelowp.ops.registry import operator
-from fakelowp.ops.standard.checks import dtype_of
+from fakelowp._types import Array
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import DTYPE_FORMATS, is_float
+from fakelowp.ops.core.checks import dtype_of
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.registry import operator
 
 # Of TensorProto.DataType: bool, the integers of 8 bits or more, and the floats that have a sign.
 _DataType = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16, 17, 18, 19, 20, 23]
@@ -31,26 +32,26 @@ def _to_integers(x: Array, dtype: np.dtype[Any]) -> Array:
     return np.where(too_large, dtype.type(limits.max), truncated)
 
 
-def convert(on: Machine, x: Array, dtype: np.dtype[Any], saturate: bool = True) -> Array:
+def convert(ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True) -> Array:
     if not is_float(x.dtype) and not is_float(dtype):
         return x.astype(dtype)
-    x = on.rounded(x if is_float(x.dtype) else _integers_to_double(x))
+    x = ctx.store(x if is_float(x.dtype) else _integers_to_double(x))
     if dtype.kind in "iu":
         return _to_integers(x, dtype)
     if format := DTYPE_FORMATS.get(dtype):
-        x = on.kernels.round(x, Narrowing(format, saturate and format.bits <= 8))
+        x = ctx.kernels.round(x, Conversion(format, saturate and format.bits <= 8))
     return x.astype(dtype, copy=False)
 
 
 @operator("Cast", types_outputs=True)
 def cast(
-    on: Machine, x: Array, *, to: _DataType, saturate: int = 1, round_mode: _RoundMode = "up"
+    ctx: Context, x: Array, *, to: _DataType, saturate: int = 1, round_mode: _RoundMode = "up"
 ) -> Array:
-    return convert(on, x, dtype_of(to), bool(saturate))
+    return convert(ctx, x, dtype_of(to), bool(saturate))
 
 
-@operator("CastLike", parameters=[1], types_outputs=True)
+@operator("CastLike", control_inputs=[1], types_outputs=True)
 def cast_like(
-    on: Machine, x: Array, like: Array, *, saturate: int = 1, round_mode: _RoundMode = "up"
+    ctx: Context, x: Array, like: Array, *, saturate: int = 1, round_mode: _RoundMode = "up"
 ) -> Array:
-    return convert(on, x, like.dtype, bool(saturate))
+    return convert(ctx, x, like.dtype, bool(saturate))

@@ -6,10 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from fakelowp.kernels.protocol import Array, Binary, Unary
-from fakelowp.ops.machine import Machine
-from fakelowp.ops.registry import operator
-from fakelowp.ops.standard.checks import check_float, check_same_dtype
+from fakelowp._types import Array
+from fakelowp.kernels.protocol import Binary, Unary
+from fakelowp.ops.core.checks import check_float, check_same_dtype
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.registry import operator
 
 
 def _check_divisor(b: Array) -> None:
@@ -65,31 +66,26 @@ _PREDICATES: dict[str, np.ufunc] = {
 }
 
 
-def _unary(name: str, on: Machine, x: Array) -> Array:
+def _unary(name: str, ctx: Context, x: Array) -> Array:
     kernel, on_integers = _UNARY[name]
     if on_integers and x.dtype.kind in "iu":
         return on_integers(x)
     check_float(x)
-    return on.unary(kernel, x)
+    return ctx.unary(kernel, x)
 
 
-def _binary(name: str, on: Machine, *inputs: Array) -> Array:
+def _binary(name: str, ctx: Context, *inputs: Array) -> Array:
     """Max and Min take any number of inputs; they only select, so folding rounds nothing twice."""
     kernel, on_integers = _BINARY[name]
     check_same_dtype(*inputs)
     if inputs[0].dtype != np.float32:
         return reduce(on_integers, inputs)
-    return reduce(partial(on.binary, kernel), inputs) if inputs[1:] else on.rounded(inputs[0])
+    return reduce(partial(ctx.binary, kernel), inputs) if inputs[1:] else ctx.store(inputs[0])
 
 
-def as_stored(on: Machine, x: Array) -> Array:
-    """What a comparison sees."""
-    return on.rounded(x) if x.dtype == np.float32 else x
-
-
-def _predicate(name: str, on: Machine, *inputs: Array) -> Array:
+def _predicate(name: str, ctx: Context, *inputs: Array) -> Array:
     check_same_dtype(*inputs)
-    return np.asarray(_PREDICATES[name](*(as_stored(on, x) for x in inputs)))
+    return np.asarray(_PREDICATES[name](*(ctx.store_if_float(x) for x in inputs)))
 
 
 for _table, _function in (_UNARY, _unary), (_BINARY, _binary), (_PREDICATES, _predicate):
@@ -98,54 +94,54 @@ for _table, _function in (_UNARY, _unary), (_BINARY, _binary), (_PREDICATES, _pr
 
 
 @operator("IsInf")
-def is_inf(on: Machine, x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
-    x = on.rounded(x)
+def is_inf(ctx: Context, x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
+    x = ctx.store(x)
     return np.asarray(np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative)))
 
 
 @operator("Pow")
-def power(on: Machine, x: Array, y: Array) -> Array:
+def power(ctx: Context, x: Array, y: Array) -> Array:
     if x.dtype == np.float32:
         if y.dtype == np.float32:
-            return on.binary("pow", x, y)
-        return on.write(on.read(x).power(on.exact(y)))
+            return ctx.binary("pow", x, y)
+        return ctx.write(ctx.read(x).power(ctx.float32(y)))
     if y.dtype == np.float32:
-        return on.exact(x).power(on.read(y)).values.astype(x.dtype)
+        return ctx.float32(x).power(ctx.read(y)).values.astype(x.dtype)
     # A negative power of an integer truncates to 0, unless that integer is 1 or -1.
     whole = np.power(x, np.abs(y).astype(x.dtype))
     return np.where((y < 0) & (np.abs(x) != 1), 0, whole)
 
 
 @operator("Reciprocal")
-def reciprocal(on: Machine, x: Array) -> Array:
+def reciprocal(ctx: Context, x: Array) -> Array:
     check_float(x)
-    return on.write(1 / on.read(x))
+    return ctx.write(1 / ctx.read(x))
 
 
 @operator("Sum")
-def add_all(on: Machine, *inputs: Array) -> Array:
+def add_all(ctx: Context, *inputs: Array) -> Array:
     check_float(*inputs)
-    return on.write(sum(map(on.read, inputs[1:]), start=on.read(inputs[0])))
+    return ctx.write(sum(map(ctx.read, inputs[1:]), start=ctx.read(inputs[0])))
 
 
 @operator("Mean")
-def mean(on: Machine, *inputs: Array) -> Array:
+def mean(ctx: Context, *inputs: Array) -> Array:
     check_float(*inputs)
-    return on.write(sum(map(on.read, inputs[1:]), start=on.read(inputs[0])) / len(inputs))
+    return ctx.write(sum(map(ctx.read, inputs[1:]), start=ctx.read(inputs[0])) / len(inputs))
 
 
 @operator("Mod")
-def modulo(on: Machine, a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Array:
+def modulo(ctx: Context, a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Array:
     check_same_dtype(a, b)
     remainder = np.fmod if fmod else np.mod
     if a.dtype != np.float32:
         _check_divisor(b)
         return np.asarray(remainder(a, b))
     # fmod is exact, and mod adds one IEEE addition to it: there is nothing for a kernel to define.
-    return on.rounded(np.asarray(remainder(on.rounded(a), on.rounded(b))))
+    return ctx.store(np.asarray(remainder(ctx.store(a), ctx.store(b))))
 
 
 @operator("Clip")
-def clip(on: Machine, x: Array, low: Array | None = None, high: Array | None = None) -> Array:
-    x = _binary("Max", on, x) if low is None else _binary("Max", on, x, low)
-    return x if high is None else _binary("Min", on, x, high)
+def clip(ctx: Context, x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    x = _binary("Max", ctx, x) if low is None else _binary("Max", ctx, x, low)
+    return x if high is None else _binary("Min", ctx, x, high)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.machine import Machine
-from fakelowp.ops.registry import operator
-from fakelowp.ops.standard.checks import check_float, per_channel, trailing_axes
-from fakelowp.ops.terms import Term
+from fakelowp._types import Array
+from fakelowp.ops.core.checks import check_float, per_channel, trailing_axes
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.registry import operator
 
 
 def _inverse_root(variance: Term, epsilon: float) -> Term:
@@ -24,7 +24,7 @@ def standardize(x: Term, axes: Sequence[int], epsilon: float) -> tuple[Term, Ter
 
 @operator("LayerNormalization", float32_outputs=[1, 2])
 def layer_normalization(
-    on: Machine,
+    ctx: Context,
     x: Array,
     scale: Array,
     bias: Array | None = None,
@@ -34,14 +34,16 @@ def layer_normalization(
     stash_type: Literal[1] = 1,
 ) -> tuple[Array, ...]:
     check_float(x, scale, bias)
-    y, mean, inverse_deviation = standardize(on.read(x), trailing_axes(x, axis), epsilon)
-    y = y * on.read(scale)
-    return tuple(map(on.write, (y if bias is None else y + on.read(bias), mean, inverse_deviation)))
+    y, mean, inverse_deviation = standardize(ctx.read(x), trailing_axes(x, axis), epsilon)
+    y = y * ctx.read(scale)
+    return tuple(
+        map(ctx.write, (y if bias is None else y + ctx.read(bias), mean, inverse_deviation))
+    )
 
 
 @operator("RMSNormalization")
 def rms_normalization(
-    on: Machine,
+    ctx: Context,
     x: Array,
     scale: Array,
     *,
@@ -50,14 +52,14 @@ def rms_normalization(
     stash_type: Literal[1] = 1,
 ) -> Array:
     check_float(x, scale)
-    v = on.read(x)
+    v = ctx.read(x)
     mean_square = (v * v).mean(trailing_axes(x, axis))
-    return on.write(v * _inverse_root(mean_square, epsilon) * on.read(scale))
+    return ctx.write(v * _inverse_root(mean_square, epsilon) * ctx.read(scale))
 
 
 @operator("BatchNormalization")
 def batch_normalization(
-    on: Machine,
+    ctx: Context,
     x: Array,
     scale: Array,
     bias: Array,
@@ -69,41 +71,41 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> tuple[Array, ...]:
     check_float(x, scale, bias, mean, variance)
-    gamma, beta, mu, var = map(on.read, per_channel(x, scale, bias, mean, variance))
-    v, running = on.read(x), []
+    gamma, beta, mu, var = map(ctx.read, per_channel(x, scale, bias, mean, variance))
+    v, running = ctx.read(x), []
     if training_mode:
         axes = [0, *range(2, x.ndim)]
         batch_mean = v.mean(axes)
         centred = v - batch_mean
         batch_variance = (centred * centred).mean(axes)
         for old, new in (mu, batch_mean), (var, batch_variance):
-            running.append(on.write(old * momentum + new * (1 - momentum)).ravel())
+            running.append(ctx.write(old * momentum + new * (1 - momentum)).ravel())
         mu, var = batch_mean, batch_variance
-    return on.write((v - mu) * (gamma * _inverse_root(var, epsilon)) + beta), *running
+    return ctx.write((v - mu) * (gamma * _inverse_root(var, epsilon)) + beta), *running
 
 
 def _normalize_groups(
-    on: Machine, x: Array, scale: Array, bias: Array, groups: int, epsilon: float
+    ctx: Context, x: Array, scale: Array, bias: Array, groups: int, epsilon: float
 ) -> Array:
     check_float(x, scale, bias)
-    gamma, beta = map(on.read, per_channel(x, scale, bias))
+    gamma, beta = map(ctx.read, per_channel(x, scale, bias))
     if x.shape[1] % groups:
         raise ValueError(f"the channels do not divide into {groups} groups")
     grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
-    y = standardize(on.read(grouped), [2], epsilon)[0].values.reshape(x.shape)
-    return on.write(on.exact(y) * gamma + beta)
+    y = standardize(ctx.read(grouped), [2], epsilon)[0].values.reshape(x.shape)
+    return ctx.write(ctx.float32(y) * gamma + beta)
 
 
 @operator("InstanceNormalization")
 def instance_normalization(
-    on: Machine, x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5
+    ctx: Context, x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5
 ) -> Array:
-    return _normalize_groups(on, x, scale, bias, scale.size, epsilon)
+    return _normalize_groups(ctx, x, scale, bias, scale.size, epsilon)
 
 
 @operator("GroupNormalization")
 def group_normalization(
-    on: Machine,
+    ctx: Context,
     x: Array,
     scale: Array,
     bias: Array,
@@ -114,4 +116,4 @@ def group_normalization(
 ) -> Array:
     if scale.size == num_groups:  # Until opset 21, the parameters were per group.
         scale, bias = (p.repeat(x.shape[1] // num_groups) for p in (scale, bias))
-    return _normalize_groups(on, x, scale, bias, num_groups, epsilon)
+    return _normalize_groups(ctx, x, scale, bias, num_groups, epsilon)

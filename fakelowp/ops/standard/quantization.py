@@ -6,12 +6,13 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, Narrowing
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.machine import Machine, matmul_shape
-from fakelowp.ops.registry import operator
-from fakelowp.ops.standard.checks import check_float, dtype_of
-from fakelowp.ops.terms import Term
+from fakelowp._types import Array
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import DTYPE_FORMATS
+from fakelowp.ops.core.checks import check_float, dtype_of
+from fakelowp.ops.core.context import Context, matmul_shape
+from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.registry import operator
 
 
 def spread(parameter: Array | None, x: Array, axis: int, block_size: int) -> Array:
@@ -36,13 +37,13 @@ def to_codes(whole_numbers: Term, dtype: np.dtype[Any]) -> Array:
     return np.asarray(np.nan_to_num(whole_numbers.values.clip(limits.min, limits.max)), dtype)
 
 
-def less_zero_point(on: Machine, codes: Array, zero_point: Array) -> Term:
-    return on.exact(codes.astype(np.float64) - zero_point.astype(np.float64))
+def less_zero_point(ctx: Context, codes: Array, zero_point: Array) -> Term:
+    return ctx.float32(codes.astype(np.float64) - zero_point.astype(np.float64))
 
 
-@operator("QuantizeLinear", parameters=[1, 2], types_outputs=True)
+@operator("QuantizeLinear", control_inputs=[1, 2], types_outputs=True)
 def quantize_linear(
-    on: Machine,
+    ctx: Context,
     x: Array,
     scale: Array,
     zero_point: Array | None = None,
@@ -54,18 +55,18 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Array:
     dtype = code_dtype(zero_point, output_dtype)
-    value = on.read(x) if x.dtype == np.float32 else on.exact(x)
-    steps = value / on.exact(spread(scale, x, axis, block_size))
-    zero = on.exact(spread(zero_point, x, axis, block_size))
+    value = ctx.read(x) if x.dtype == np.float32 else ctx.float32(x)
+    steps = value / ctx.float32(spread(scale, x, axis, block_size))
+    zero = ctx.float32(spread(zero_point, x, axis, block_size))
     if format := DTYPE_FORMATS.get(dtype):
         shifted = steps if zero_point is None else steps + zero
-        return shifted.rounded(Narrowing(format, bool(saturate))).astype(dtype)
+        return shifted.convert(Conversion(format, bool(saturate))).astype(dtype)
     return to_codes(steps.apply("rint") + zero, dtype)
 
 
-@operator("DequantizeLinear", parameters=[0, 1, 2], types_outputs=True)
+@operator("DequantizeLinear", control_inputs=[0, 1, 2], types_outputs=True)
 def dequantize_linear(
-    on: Machine,
+    ctx: Context,
     x: Array,
     scale: Array,
     zero_point: Array | None = None,
@@ -74,38 +75,38 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Array:
-    steps = less_zero_point(on, x, spread(zero_point, x, axis, block_size))
-    y = on.write(steps * on.exact(spread(scale, x, axis, block_size)))
+    steps = less_zero_point(ctx, x, spread(zero_point, x, axis, block_size))
+    y = ctx.write(steps * ctx.float32(spread(scale, x, axis, block_size)))
     return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype, copy=False)
 
 
 @operator("DynamicQuantizeLinear")
-def dynamic_quantize_linear(on: Machine, x: Array) -> tuple[Array, ...]:
+def dynamic_quantize_linear(ctx: Context, x: Array) -> tuple[Array, ...]:
     check_float(x)
-    v, axes = on.read(x), range(x.ndim)
+    v, axes = ctx.read(x), range(x.ndim)
     low, high = v.reduce("min", axes).minimum(0), v.reduce("max", axes).maximum(0)
     span = high - low
-    scale = (span / 255).where(span.values != 0, on.exact(1))
+    scale = (span / 255).where(span.values != 0, ctx.float32(1))
     zero_point = to_codes((0 - low / scale).apply("rint"), np.dtype(np.uint8)).reshape(())
-    return quantize_linear(on, x, scale.values, zero_point), scale.values.reshape(()), zero_point
+    return quantize_linear(ctx, x, scale.values, zero_point), scale.values.reshape(()), zero_point
 
 
-def offset_product(on: Machine, a: Array, b: Array, a_zero: Array, b_zero: Array) -> Array:
+def offset_product(ctx: Context, a: Array, b: Array, a_zero: Array, b_zero: Array) -> Array:
     """(a - a_zero) @ (b - b_zero), exactly. The zero points must not vary along k."""
     if a.itemsize != 1 or b.itemsize != 1:
         raise TypeError("the operands must be 8-bit integers")
     a_zero, b_zero = a_zero.astype(np.int64), b_zero.astype(np.int64)
     row_sums = a.sum(-1, np.int64, keepdims=True) - a.shape[-1] * a_zero
     column_sums = b.sum(-2, np.int64, keepdims=True)
-    return np.asarray(on.kernels.integer_dot(a, b) - a_zero * column_sums - row_sums * b_zero)
+    return np.asarray(ctx.kernels.integer_dot(a, b) - a_zero * column_sums - row_sums * b_zero)
 
 
-@operator("MatMulInteger", parameters=[2, 3])
+@operator("MatMulInteger", control_inputs=[2, 3])
 def matmul_integer(
-    on: Machine, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
+    ctx: Context, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
 ) -> Array:
     shape = matmul_shape(a.shape, b.shape)
     a_zero, b_zero = (np.zeros((), np.uint8) if z is None else z for z in (a_zero, b_zero))
     a, b = np.atleast_2d(a), b[:, None] if b.ndim == 1 else b
     per_row = a_zero[:, None] if a_zero.ndim == 1 else a_zero
-    return offset_product(on, a, b, per_row, b_zero).astype(np.int32).reshape(shape)
+    return offset_product(ctx, a, b, per_row, b_zero).astype(np.int32).reshape(shape)

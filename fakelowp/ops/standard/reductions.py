@@ -1,4 +1,4 @@
-"""Reductions over axes."""
+"""Operators that fold, scan or sort along axes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,12 +6,11 @@ from functools import partial
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.machine import Machine
-from fakelowp.ops.registry import operator
-from fakelowp.ops.standard.checks import integers
-from fakelowp.ops.standard.elementwise import as_stored
-from fakelowp.ops.terms import Term
+from fakelowp._types import Array
+from fakelowp.ops.core.checks import integers
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.registry import operator
 
 _Axes = tuple[int, ...]
 
@@ -48,7 +47,7 @@ _REDUCTIONS: dict[str, tuple[Callable[[Term, _Axes], Term], Callable[[Array, _Ax
 
 def _reduce(
     name: str,
-    on: Machine,
+    ctx: Context,
     x: Array,
     axes_input: Array | None = None,
     *,
@@ -60,7 +59,7 @@ def _reduce(
     folded = normalize_axis_tuple(axes or integers(axes_input) or tuple(every_axis), x.ndim)
     on_floats, on_integers = _REDUCTIONS[name]
     if x.dtype == np.float32:
-        result = on.write(on_floats(on.read(x), folded))
+        result = ctx.write(on_floats(ctx.read(x), folded))
     else:
         result = np.asarray(on_integers(x, folded), x.dtype)
     return result if keepdims else result.squeeze(folded)
@@ -68,14 +67,14 @@ def _reduce(
 
 def _position_of(
     extreme: Callable[..., Array],
-    on: Machine,
+    ctx: Context,
     x: Array,
     *,
     axis: int = 0,
     keepdims: int = 1,
     select_last_index: int = 0,
 ) -> Array:
-    x = as_stored(on, x)
+    x = ctx.store_if_float(x)
     if select_last_index:
         return np.asarray(
             x.shape[axis] - 1 - extreme(np.flip(x, axis), axis, keepdims=bool(keepdims))
@@ -84,6 +83,39 @@ def _position_of(
 
 
 for _name in _REDUCTIONS:
-    operator(_name, parameters=[1])(partial(_reduce, _name))
+    operator(_name, control_inputs=[1])(partial(_reduce, _name))
 operator("ArgMax")(partial(_position_of, np.argmax))
 operator("ArgMin")(partial(_position_of, np.argmin))
+
+
+@operator("TopK", control_inputs=[1])
+def top_k(
+    ctx: Context, x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Array, Array]:
+    """Of equal values, the first comes first."""
+    x = ctx.store_if_float(x)
+    if not 0 <= k.item() <= x.shape[axis]:
+        raise ValueError(f"k is {k.item()}; it must be from 0 to {x.shape[axis]}")
+    if largest:
+        order = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, stable=True), axis)
+    else:
+        order = x.argsort(axis, stable=True)
+    order = order.take(np.arange(k.item()), axis)
+    return np.take_along_axis(x, order, axis), order
+
+
+@operator("CumSum", control_inputs=[1])
+def cumulative_sum(
+    ctx: Context, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0
+) -> Array:
+    direction = -1 if reverse else 1
+    terms = np.moveaxis(ctx.store_if_float(x), axis.item(), 0)[::direction]
+    sums = np.zeros((len(terms) + 1, *terms.shape[1:]), x.dtype)
+    if x.dtype == np.float32:
+        for i in range(len(terms)):
+            sums[i + 1] = (ctx.float32(sums[i]) + ctx.float32(terms[i])).values
+    else:
+        terms.cumsum(0, out=sums[1:])
+    return np.moveaxis(
+        ctx.store_if_float(sums[:-1] if exclusive else sums[1:])[::direction], 0, axis.item()
+    )

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import ml_dtypes
 import numpy as np
 
-from fakelowp.kernels.protocol import Array
+from fakelowp._types import Array
 
 SUFFIX = ".golden"
 FORMAT_VERSION = 1

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.graph.backends import BackendLike
-from fakelowp.graph.model_files import ModelLike
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.arrays import ArrayLike
+from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.testing.golden.container import SUFFIX
 from fakelowp.testing.golden.record import Golden
 

@@ -14,19 +14,20 @@ from google.protobuf.message import DecodeError
 
 from fakelowp._files import write_atomically
 from fakelowp._messages import listing, printable
+from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.graph import onnxifi
-from fakelowp.graph.backends import BackendLike, get_backend
-from fakelowp.graph.loading import load_model
-from fakelowp.graph.model_files import ModelLike, read_model
-from fakelowp.graph.placement import HostFallbackWarning
+from fakelowp.errors import HostFallbackWarning
+from fakelowp.graph.backends import BackendLike, get_backend, ignores_profile
+from fakelowp.graph.io import onnxifi
+from fakelowp.graph.io.loading import load_model
+from fakelowp.graph.io.model_files import ModelLike, read_model
 from fakelowp.graph.session import Session
-from fakelowp.kernels.protocol import Array
-from fakelowp.ops.arrays import ArrayLike, to_numpy
+from fakelowp.ops.api.arrays import to_numpy
+from fakelowp.testing.compare.comparison import proves_nothing
 from fakelowp.testing.golden import container
-from fakelowp.testing.trials import check_comparable, difference, ignores_profile, proves_nothing
+from fakelowp.testing.verify.trials import check_comparable, difference
 
 
 @dataclass(frozen=True)

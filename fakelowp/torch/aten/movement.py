@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fakelowp.graph.builders import Symbol, Value
-from fakelowp.ops.arrays import to_numpy
+from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.torch.aten.table import Call, ints, lowering
 
 _INT64 = np.dtype(np.int64)

@@ -46,7 +46,7 @@ class Call:
             return None
         scalar = np.array(x).astype(dtype)
         saturates = isinstance(self.builder, Eager) and is_float(dtype)
-        return self.builder.on.saturated(scalar) if saturates else scalar  # type: ignore[attr-defined]
+        return self.builder.ctx.saturated(scalar) if saturates else scalar  # type: ignore[attr-defined]
 
     def reshape(self, x: Value, shape: Sequence[int | None] | None = None) -> Value:
         shape = tuple(self.result.shape if shape is None else shape)

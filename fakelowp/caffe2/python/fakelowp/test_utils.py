@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fakelowp._types import Array
 from fakelowp.arithmetic.formats import FP16
 from fakelowp.caffe2._engine.blobs import Message
-from fakelowp.kernels.protocol import Array
 
 _TRUE_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),

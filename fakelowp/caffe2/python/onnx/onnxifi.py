@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from fakelowp.caffe2._engine.blobs import DATA_TYPES, Message
-from fakelowp.caffe2._engine.bounds import Bounds
-from fakelowp.caffe2._engine.transform import Transform, number_operators, rename_writes
+from fakelowp.caffe2._engine.offload.shape_inference import Bounds
+from fakelowp.caffe2._engine.offload.transform import Transform, number_operators, rename_writes
 from fakelowp.caffe2.proto import caffe2_pb2
 from fakelowp.caffe2.python import workspace
 

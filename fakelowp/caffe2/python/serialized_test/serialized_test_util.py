@@ -15,7 +15,7 @@ import numpy as np
 from fakelowp._files import write_atomically
 from fakelowp.caffe2._engine.blobs import Message
 from fakelowp.caffe2._engine.goldens import record_operator, rerun, stored_operator
-from fakelowp.caffe2._engine.operators import OPERATOR_TYPES
+from fakelowp.caffe2._engine.operators.factory import OPERATOR_TYPES
 from fakelowp.caffe2.python.hypothesis_test_util import HypothesisTestCase
 from fakelowp.testing.golden.container import SUFFIX
 from fakelowp.testing.golden.record import Golden

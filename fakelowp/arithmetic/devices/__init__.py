@@ -1,0 +1,1 @@
+"""Facts about real devices: data only."""

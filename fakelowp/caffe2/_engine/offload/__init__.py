@@ -1,0 +1,1 @@
+"""Caffe2's Onnxifi operator, and the pass that makes it."""

@@ -1,0 +1,40 @@
+"""Backends and functions that the command line names as module:object."""
+
+import os
+import sys
+from pkgutil import resolve_name
+from typing import Any
+
+from fakelowp.graph.backends import Backend, BackendLike, instantiate
+
+
+class Renamed:
+    """A backend under the name by which the command line found it, for lines that replay it."""
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        self.name, self._backend = name, backend
+
+    def __getattr__(self, member: str) -> Any:
+        return getattr(self._backend, member)
+
+
+def find_backend(name: str) -> BackendLike:
+    """Only the command line imports `module:object`; a name stored in a model must not."""
+    if ":" not in name:
+        return name
+    return Renamed(name, instantiate(_imported(name)))
+
+
+def _imported(name: str) -> Any:
+    sys.path.append(os.getcwd())
+    try:
+        return resolve_name(name)
+    except AttributeError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def find_black_box(name: str) -> Any:
+    if not name.partition(":")[2].replace(".", "_").isidentifier():  # Not cuda:0, say.
+        return name
+    found = _imported(name)
+    return instantiate(found) if hasattr(found, "compile") else found

@@ -1,0 +1,1 @@
+"""What diff, tune and explain share: a model run twice, and the measures of its errors."""

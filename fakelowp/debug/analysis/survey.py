@@ -1,0 +1,108 @@
+"""One pass over a model, which measures every node and collects the suspects among them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from fakelowp._messages import one_line
+from fakelowp._types import Array, ArrayLike
+from fakelowp.debug.analysis.causes import CauseFinder, Suspect
+from fakelowp.debug.analysis.measures import Tolerance, as_floats, distance, is_numeric
+from fakelowp.debug.analysis.paired_run import PairedRun, Stage, Values
+from fakelowp.graph.nodes import MODULE_PATH, name_of
+from fakelowp.kernels.float_state import ieee_defaults
+
+_REARRANGING = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_SAMPLE = 4096
+
+
+class NodeError(NamedTuple):
+    """Errors are the largest difference from the baseline, over the largest magnitude there.
+
+    `smallest` is the least non-zero magnitude in a sample of the baseline's values.
+    """
+
+    node: str
+    op_type: str
+    module: str
+    accumulated: float = 0
+    own: float = 0
+    smallest: float = 0
+    largest: float = 0
+
+
+@dataclass
+class Survey:
+    nodes: list[NodeError] = field(default_factory=list)
+    suspects: list[Suspect] = field(default_factory=list)
+    # Values beyond the storage format's range, in either direction.
+    unstorable: set[str] = field(default_factory=set)
+    # By stage: its error when its inputs are rounded, in steps of the format.
+    sensitivity: dict[str, float] = field(default_factory=dict)
+    tested: Values = field(default_factory=dict)
+    baseline: Values = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+    # The run under test raised an error, and went on from the baseline's values.
+    broke: bool = False
+
+    def excess(self, tolerance: Tolerance, wanted: Values | None = None) -> float:
+        return math.inf if self.broke else tolerance.excess(self.tested, wanted or self.baseline)
+
+
+@ieee_defaults
+def survey(
+    run: PairedRun, feeds: Mapping[str, ArrayLike], thorough: bool = False, last: bool = False
+) -> Survey:
+    """Only a `thorough` one looks for harm to a tensor's small elements. The `last` one
+    frees what it compiles as it goes."""
+    cause_finder = CauseFinder(run.settings, thorough)
+    result = Survey([], cause_finder.suspects, cause_finder.unstorable, cause_finder.sensitivity)
+    baseline = run.start(feeds)
+    tested = dict(baseline)
+    row_of: dict[str, NodeError] = {}
+    for stage in run.stages:
+        wanted, step = stage.baseline.execute(baseline), stage.tested
+        try:
+            found = step.execute(tested)
+        except ValueError as error:  # An index has gone out of range, say.
+            result.remarks += [] if result.broke else [f"the run stops: {one_line(error)}"]
+            found, result.broke = wanted, True
+        numeric = {name: x for name, x in wanted.items() if is_numeric(x)}
+        row = _measured(stage, numeric, found, None if cause_finder.is_foreign(stage) else row_of)
+        row = row._replace(own=cause_finder.inspect(stage, baseline, numeric, row.largest))
+        result.nodes.append(row)
+        row_of.update(dict.fromkeys(numeric, row))
+        run.program.advance(stage, baseline, wanted)
+        run.program.advance(stage, tested, found)
+        if last:
+            stage.release()
+    result.tested = {name: tested[name] for name in run.output_names}
+    result.baseline = {name: baseline[name] for name in run.output_names}
+    result.remarks += cause_finder.remarks
+    return result
+
+
+def _measured(
+    stage: Stage, wanted: Values, found: Values, row_of: Mapping[str, NodeError] | None
+) -> NodeError:
+    """What only rearranges a value that is in `row_of` inherits its figures."""
+    labels = stage.name, stage.node.op_type, stage.node.metadata_props.get(MODULE_PATH, "")
+    rearranges = stage.node.op_type in _REARRANGING
+    if row_of and rearranges and (source := row_of.get(name_of(stage.region.inputs[0]))):
+        return NodeError(*labels, source.accumulated, 0, source.smallest, source.largest)
+    distances = [distance(found[name], x) for name, x in wanted.items()]
+    return NodeError(
+        *labels,
+        accumulated=max((d.relative for d in distances), default=0),
+        smallest=min(map(_smallest, wanted.values()), default=0),
+        largest=max((d.magnitude for d in distances), default=0),
+    )
+
+
+def _smallest(x: Array) -> float:
+    sample = np.abs(as_floats(x.flat[:: max(1, x.size // _SAMPLE) | 1]))
+    least = float(sample.min(initial=math.inf, where=sample > 0))
+    return least if math.isfinite(least) else 0

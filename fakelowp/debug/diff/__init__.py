@@ -1,0 +1,1 @@
+"""diff: names the node that spoils a model, and the cause."""

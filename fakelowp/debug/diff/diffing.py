@@ -1,0 +1,120 @@
+"""Names the operator that spoils a model, and the cause."""
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from functools import partial
+
+from fakelowp._batches import Feeds, Progress, as_batches, each
+from fakelowp._messages import listing, unknown
+from fakelowp.arithmetic.catalog import ProfileLike
+from fakelowp.debug.analysis.causes import Suspect
+from fakelowp.debug.analysis.float32_baseline import declared
+from fakelowp.debug.analysis.measures import is_numeric, tolerance_for
+from fakelowp.debug.analysis.paired_run import PairedRun, Settings, Stage, Values, open_run
+from fakelowp.debug.analysis.survey import NodeError, Survey, survey
+from fakelowp.debug.diff.findings import Diff, Finding
+from fakelowp.debug.diff.ranking import culprits
+from fakelowp.graph.backends import BackendLike
+from fakelowp.graph.io.loading import CONSTANT_NODE
+from fakelowp.graph.io.model_files import ModelLike
+from fakelowp.graph.nodes import MODULE_PATH, name_of
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.testing.compare.comparison import proves_nothing
+from fakelowp.testing.golden import Golden
+
+
+@ieee_defaults
+def diff(
+    model: ModelLike,
+    feeds: Feeds | Sequence[Feeds],
+    *,
+    profile: ProfileLike | None = None,
+    against: ProfileLike | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    backend: BackendLike = "native",
+    keep_fp32: Iterable[str] = (),
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Diff:
+    """Compares a model under `profile` with the same under `against`, node by node.
+
+    `against` is a profile, by default fp32; or "reference", the default for a backend of your own,
+    which must then give the profile's very bits. `rtol` defaults to eight steps of the format, and
+    `atol` to `rtol` times the largest output. Of several batches, the worst is explained.
+    """
+    batches = as_batches(feeds)
+    run = open_run(model, profile, against, backend, keep_fp32)
+    settings = run.settings
+    tolerance = tolerance_for(settings.profile, settings.baseline, rtol, atol)
+    surveys = each(
+        partial(survey, run, last=len(batches) == 1), batches, executor, progress, "surveying"
+    )
+    excess, worst, batch = -1.0, Survey(), batches[0]
+    nodes: list[NodeError] = []
+    for given, result in zip(batches, surveys, strict=True):
+        nodes = list(map(_worse, nodes or result.nodes, result.nodes))
+        if (found := result.excess(tolerance)) > excess:
+            excess, worst, batch = found, result, given
+
+    if excess > 1 and progress:
+        progress("ranking the suspects", 0, 1)
+    ranked = culprits(run, batch, tolerance) if excess > 1 else []
+    stages = {stage.name: stage for stage in run.stages}
+    blamed = {(s.stage, s.source) for s, _ in ranked}
+    harmless = [s for s in worst.suspects if (s.stage, s.source) not in blamed]
+    findings = [_finding(stages[s.stage], s, effect, batch) for s, effect in ranked]
+    notes = [_finding(stages[s.stage], s, None, batch) for s in harmless]
+    remarks = list(worst.remarks)
+    if hosts := run.placement.host_nodes:
+        remarks.append(f"on the host: {listing(list(map(str, hosts)))}")
+    if proves_nothing(filter(is_numeric, worst.baseline.values())):
+        remarks.append("the baseline's outputs are all NaN too, so this comparison proves nothing")
+    same = settings.profile == settings.baseline
+    title = (
+        f"{settings.backend.name} against the reference under {settings.profile}"
+        if same
+        else f"{settings.profile} against {settings.baseline}"
+    )
+    return Diff(
+        title, str(tolerance), excess, settings.profile.storage, findings, notes, nodes, remarks
+    )
+
+
+def _worse(a: NodeError, b: NodeError) -> NodeError:
+    smallest = min(a.smallest or b.smallest, b.smallest or a.smallest)
+    return a._replace(
+        accumulated=max(a.accumulated, b.accumulated),
+        own=max(a.own, b.own),
+        smallest=smallest,
+        largest=max(a.largest, b.largest),
+    )
+
+
+def _finding(stage: Stage, suspect: Suspect, effect: float | None, feeds: Feeds) -> Finding:
+    source = next((v for v in stage.region.inputs if v.name == suspect.source), None)
+    node = (source and source.producer()) or stage.node
+    name, op_type = node.name or "", node.op_type
+    if source and not source.producer():
+        name = source.metadata_props.get(CONSTANT_NODE) or name_of(source)
+        op_type = "input" if source.const_value is None else "Constant"
+    module = node.metadata_props.get(MODULE_PATH, "")
+    case = partial(_one_node_case, stage.run.settings, stage.name, feeds)
+    return Finding(name, op_type, module, suspect.cause, suspect.values, effect, case)
+
+
+@ieee_defaults
+def baseline_inputs(run: PairedRun, name: str, feeds: Feeds) -> tuple[Stage, Values]:
+    values = run.start(feeds)
+    for stage in run.stages:
+        if stage.name == name:
+            return stage, {name_of(v): declared(v, values[name_of(v)]) for v in stage.region.feeds}
+        run.program.advance(stage, values, stage.baseline.execute(values))
+    raise unknown("node", name, [stage.name for stage in run.stages])
+
+
+def _one_node_case(settings: Settings, name: str, feeds: Feeds) -> Golden:
+    stage, inputs = baseline_inputs(PairedRun(settings), name, feeds)
+    return Golden.record(
+        stage.region.to_model(stage.run.model.opset_imports), inputs, profile=settings.profile
+    )

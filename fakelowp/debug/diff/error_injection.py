@@ -1,0 +1,116 @@
+"""What one error alone does to the outputs: the baseline runs with only that error put in."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import onnx_ir as ir
+
+from fakelowp._types import Array, ArrayLike
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import Format
+from fakelowp.debug.analysis.causes import Suspect
+from fakelowp.debug.analysis.measures import Tolerance, is_numeric
+from fakelowp.debug.analysis.paired_run import PairedRun, Stage, Values
+from fakelowp.debug.analysis.survey import Survey
+from fakelowp.graph.nodes import constant_of, name_of, operator_of
+from fakelowp.kernels import native
+from fakelowp.kernels.float_state import ieee_defaults
+
+
+class ErrorInjector:
+    def __init__(
+        self,
+        run: PairedRun,
+        feeds: Mapping[str, ArrayLike],
+        survey: Survey,
+        tolerance: Tolerance,
+    ) -> None:
+        self._run, self._feeds, self._survey, self._tolerance = run, feeds, survey, tolerance
+        self._profile = run.settings.profile
+
+    @ieee_defaults
+    def effect(self, suspects: Sequence[Suspect]) -> float:
+        sources = {s.source: s for s in suspects if s.source}
+        unstorable = self._survey.unstorable
+        by_stage = {s.stage: s for s in suspects if not s.source}
+        # A value too small to store goes on to underflow in its readers, on its producer's account.
+        faded = {n: s for n, s in sources.items() if s.cause == "underflow" and n in unstorable}
+
+        def execute(stage: Stage, values: Values) -> Values:
+            suspect = by_stage.get(stage.name)
+            if suspect and _arises_inside(stage, suspect):
+                return stage.tested.execute(values)
+            read = list(map(name_of, stage.region.inputs)) if stage.emulated else []
+            if spoilt := [v for v in stage.region.inputs if v.name in read and v.name in sources]:
+                results = self._with_sources(stage, values, spoilt, sources)
+            else:
+                results = stage.baseline.execute(values)
+            suspect = suspect or next(filter(None, map(faded.get, read)), None)
+            if not suspect:
+                return results
+            if suspect.cause == "underflow":
+                faded.update(dict.fromkeys(results.keys() & unstorable, suspect))
+            return {name: self._spoil(x, suspect) for name, x in results.items()}
+
+        try:
+            outputs = self._run.outputs(self._feeds, execute)
+        except ValueError:  # The error has sent an index out of range.
+            return np.inf
+        return self._tolerance.excess(outputs, self._survey.baseline)
+
+    def _with_sources(
+        self,
+        stage: Stage,
+        values: Values,
+        spoilt: Sequence[ir.Value],
+        sources: Mapping[str, Suspect],
+    ) -> Values:
+        changed = {}
+        for value in spoilt:
+            constant, suspect = constant_of(value), sources[name_of(value)]
+            x = values[name_of(value)] if constant is None else constant
+            changed[name_of(value)] = self._spoil(
+                x, suspect, constant is not None and self._profile.saturate_constants
+            )
+        with _as_inputs(spoilt):
+            step = stage.compile_baseline()
+        return step.execute(values | changed)
+
+    def _spoil(self, x: Array, suspect: Suspect, saturate: bool = False) -> Array:
+        """Does only the harm that the cause names."""
+        if not is_numeric(x) or x.dtype != np.float32:
+            return x
+        format = self._profile.storage
+        if suspect.cause == "rounding":
+            return native.round(x, Conversion(Format(8, format.mantissa_bits), saturate=False))
+        harmed = (
+            np.abs(x) < format.smallest_normal
+            if suspect.cause == "underflow"
+            else np.isfinite(x) & (np.abs(x) > format.max)
+        )
+        return np.where(
+            harmed, native.round(x, Conversion(format, saturate or self._profile.saturate)), x
+        )
+
+
+def _arises_inside(stage: Stage, suspect: Suspect) -> bool:
+    """Otherwise storing the result does all the harm."""
+    operator = operator_of(stage.node)
+    own_arithmetic = bool(
+        operator and (operator.operands or (operator.variants and suspect.cause == "rounding"))
+    )
+    return own_arithmetic or suspect.cause not in ("rounding", "underflow")
+
+
+@contextmanager
+def _as_inputs(values: Sequence[ir.Value]) -> Iterator[None]:
+    """So that a step compiled meanwhile takes these constants as feeds."""
+    tensors = [value.const_value for value in values]
+    try:
+        for value in values:
+            value.const_value = None
+        yield
+    finally:
+        for value, tensor in zip(values, tensors, strict=True):
+            value.const_value = tensor

@@ -1,0 +1,112 @@
+"""What diff returns."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fakelowp._messages import counted, listing, printable
+from fakelowp.arithmetic.formats import Format
+from fakelowp.debug.analysis.causes import Cause
+from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.testing.golden import Golden
+
+JSON_VERSION = 1
+
+ADVICE: dict[Cause, str] = {
+    "overflow": "keep it and its readers in float32, scale it down, or use bf16",
+    "underflow": "keep it and its readers in float32, or make it larger",
+    "cancellation": "keep it and what feeds it in float32, or subtract before the values grow",
+    "accumulation": "accumulate in float32, or split the sum",
+    "rounding": "keep it and what depends on its low digits in float32",
+    "mismatch": "save it as a golden file, and show that to the backend's authors",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`node` is the name of a node, a constant or an input. `effect` is what this error alone does
+    to the outputs, as a multiple of the tolerance; None in a note, where it was not measured."""
+
+    node: str
+    op_type: str
+    module: str
+    cause: Cause
+    values: str
+    effect: float | None
+    _case: Callable[[], Golden] = field(repr=False, compare=False)
+
+    @property
+    def advice(self) -> str:
+        return ADVICE[self.cause]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a one-node golden file: the baseline's inputs, and what the profile makes of them."""
+        self._case().save(path)
+
+    def __str__(self) -> str:
+        where = f"{self.op_type} in {self.module}" if self.module else self.op_type
+        return printable(f"{self.node!r} ({where}): {self.cause}; {self.values}")
+
+
+@dataclass(frozen=True)
+class Diff:
+    """`findings` are worst first, and empty if the outputs meet the tolerance. `excess` is their
+    worst error as a multiple of it. `notes` are what went out of range without doing that harm."""
+
+    title: str
+    tolerance: str
+    excess: float
+    storage: Format
+    findings: Sequence[Finding]
+    notes: Sequence[Finding]
+    nodes: Sequence[NodeError] = field(repr=False)
+    remarks: Sequence[str] = ()
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    @property
+    def verdict(self) -> str:
+        if self.ok:
+            return f"no findings: {self.title} is within the tolerance ({self.tolerance})"
+        found = counted(len(self.findings), "finding")
+        return f"{found}: {self.title} misses the tolerance ({self.tolerance})"
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from fakelowp.debug.diff.html_report import to_html
+
+        return to_html(self)
+
+    def __str__(self) -> str:
+        lines = [
+            self.verdict,
+            *(f"{rank}. {f}\n   try: {f.advice}" for rank, f in enumerate(self.findings, 1)),
+        ]
+        lines += [
+            f"notes: {listing([f'{note.node!r} ({note.cause})' for note in self.notes])}"
+        ] * bool(self.notes)
+        return printable("\n".join([*lines, *self.remarks]))
+
+    def to_json(self) -> str:
+        """Infinity is written as the string "inf", since JSON has no such number."""
+        keys = "node", "op_type", "module", "cause", "values", "effect", "advice"
+        report = {
+            "format_version": JSON_VERSION,
+            "ok": self.ok,
+            "verdict": self.verdict,
+            "excess": _number(self.excess),
+            "findings": [{key: _number(getattr(f, key)) for key in keys} for f in self.findings],
+            "notes": [{key: _number(getattr(f, key)) for key in keys} for f in self.notes],
+            "remarks": self.remarks,
+            "nodes": [{key: _number(x) for key, x in row._asdict().items()} for row in self.nodes],
+        }
+        return json.dumps(report, indent=1, allow_nan=False)
+
+
+def _number(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

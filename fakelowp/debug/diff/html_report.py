@@ -1,0 +1,145 @@
+"""A diff as one self-contained page. Every name from the model passes through `_text`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib.resources import files
+from string import Template
+
+from fakelowp._messages import printable
+from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.diff.findings import Diff, Finding
+
+_WIDTH, _HEIGHT, _MARGIN = 1000, 170, 52
+
+
+def _text(value: object) -> str:
+    return escape(printable(value))
+
+
+class _Chart:
+    """Nodes in order along x, and a logarithmic y."""
+
+    def __init__(self, count: int, low: float, high: float) -> None:
+        self._count, self._low, self._high = max(count, 1), math.log10(low), math.log10(high)
+        self.stroke = min(max((_WIDTH - _MARGIN) / self._count * 0.6, 0.5), 14)
+        step = max(1, round((self._high - self._low) / 5))
+        decades = range(math.ceil(self._low), math.floor(self._high) + 1, step)
+        self.parts = [
+            f'<path class="grid" d="M{_MARGIN} {self.y(10.0**n)}H{_WIDTH}"/>'
+            f'<text x="{_MARGIN - 6}" y="{self.y(10.0**n) + 4}">1e{n}</text>'
+            for n in decades
+        ]
+
+    def x(self, index: int) -> float:
+        return round(_MARGIN + (index + 0.5) / self._count * (_WIDTH - _MARGIN), 1)
+
+    def y(self, value: float) -> float:
+        share = (math.log10(value) - self._low) / (self._high - self._low) if value > 0 else 0
+        return round(_HEIGHT - 8 - min(max(share, 0), 1) * (_HEIGHT - 16), 1)
+
+    def bars(self, style: str, spans: Iterable[tuple[int, float, float]]) -> None:
+        path = "".join(
+            f"M{self.x(i)} {self.y(low) + 1}V{self.y(high) - 1}" for i, low, high in spans
+        )
+        self.parts.append(f'<path class="{style}" stroke-width="{self.stroke:.1f}" d="{path}"/>')
+
+    def svg(self, label: str) -> str:
+        tag = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">'
+        return "".join([tag, *self.parts, "</svg>"])
+
+
+def _error_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
+    chart, blamed = _Chart(len(rows), 1e-6, 10), {finding.node for finding in diff.findings}
+    for style, is_blamed in ("own", False), ("bad", True):
+        chart.bars(
+            style,
+            (
+                (i, 0, row.own)
+                for i, row in enumerate(rows)
+                if row.own and (row.node in blamed) == is_blamed
+            ),
+        )
+    points = " ".join(f"{chart.x(i)},{chart.y(row.accumulated)}" for i, row in enumerate(rows))
+    chart.parts.append(f'<polyline class="accumulated" points="{points}"/>')
+    return chart.svg("error along the graph")
+
+
+def _range_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
+    format = diff.storage
+    low = min([format.smallest_subnormal, *(row.smallest for row in rows if row.smallest)])
+    chart = _Chart(
+        len(rows),
+        max(low, format.smallest_subnormal / 1e6) / 3,
+        min(max([format.max, *(row.largest for row in rows)]), format.max * 1e6) * 3,
+    )
+    top = chart.y(format.max)
+    chart.parts.insert(
+        0,
+        f'<rect x="{_MARGIN}" y="{top}" width="{_WIDTH}" '
+        f'height="{chart.y(format.smallest_normal) - top:.1f}"/>',
+    )
+    for style, beyond in ("own", False), ("bad", True):
+        chart.bars(
+            style,
+            (
+                (i, row.smallest, row.largest)
+                for i, row in enumerate(rows)
+                if row.largest and (row.largest > format.max) == beyond
+            ),
+        )
+    return chart.svg("magnitudes against the format's range")
+
+
+_NUMERIC_COLUMNS = {"#", "effect", "accumulated", "own", "smallest", "largest"}
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        shown = value if isinstance(value, int) else f"{value:.3g}"
+        return f'<td class="number" data-value="{min(value, 1e308)}">{shown}</td>'
+    return f"<td>{_text(value)}</td>"
+
+
+def _table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    head = "".join(
+        f'<th class="{"number" * (x in _NUMERIC_COLUMNS)}"><button>{x}</button></th>'
+        for x in headings
+    )
+    body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows)
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else ""
+
+
+def _findings(findings: Sequence[Finding]) -> str:
+    rows = (
+        (
+            f.node,
+            f.module or f.op_type,
+            f.cause,
+            f.values,
+            "" if f.effect is None else f.effect,
+            f.advice,
+        )
+        for f in findings
+    )
+    return _table(["node", "in", "cause", "values", "effect", "what to try"], rows)
+
+
+def to_html(diff: Diff) -> str:
+    charted = [row for row in diff.nodes if row.own or row.accumulated] or diff.nodes
+    notes = (
+        f"<details><summary>Notes ({len(diff.notes)})</summary>{_findings(diff.notes)}</details>"
+    )
+    return Template((files(__package__) / "report.html").read_text(encoding="utf-8")).substitute(
+        status="ok" if diff.ok else "failed",
+        verdict=_text(diff.verdict),
+        remarks="".join(f"<p>{_text(remark)}</p>" for remark in diff.remarks),
+        findings=_findings(diff.findings) + notes * bool(diff.notes),
+        errors=_error_chart(diff, charted),
+        format=_text(diff.storage),
+        ranges=_range_chart(diff, charted),
+        nodes=_table(
+            ["#", "node", "type", "module", "accumulated", "own", "smallest", "largest"],
+            ((i, *row) for i, row in enumerate(diff.nodes)),
+        ),
+    )

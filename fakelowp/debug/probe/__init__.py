@@ -1,0 +1,1 @@
+"""probe: identifies the dot-product unit of an unknown device."""

@@ -1,0 +1,1 @@
+"""tune: finds the few nodes that must stay in float32."""

@@ -1,0 +1,69 @@
+"""The errors that bad input causes, and the warnings about what was not emulated as asked.
+
+Each error is also the built-in exception that a caller would expect, so `except ValueError` works.
+A mistake in a call's own arguments, such as a negative count, is a plain ValueError or TypeError.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+__all__ = [
+    "FakelowpError",
+    "HostFallbackWarning",
+    "InputError",
+    "InputTypeError",
+    "ModelError",
+    "NodeError",
+    "NodeTypeError",
+    "ProfileError",
+    "UnknownNameError",
+    "Unsupported",
+]
+
+
+class FakelowpError(Exception):
+    """The base of all the others."""
+
+
+class UnknownNameError(FakelowpError, ValueError):
+    """A profile, format, node, input or the like is not among those that exist."""
+
+
+class ProfileError(FakelowpError, ValueError):
+    """A profile file cannot be read."""
+
+
+class ModelError(FakelowpError, ValueError):
+    """A model is damaged, invalid or beyond the limits."""
+
+
+class InputError(FakelowpError, ValueError):
+    """Feeds, or the files that hold them, do not fit the model."""
+
+
+class InputTypeError(FakelowpError, TypeError):
+    """A feed has another dtype than the model declares."""
+
+
+class Unsupported(FakelowpError, ValueError, NotImplementedError):
+    """Something valid that fakelowp does not emulate."""
+
+
+class NodeError(FakelowpError, ValueError):
+    """A node cannot run on the values that reached it. The error's `__cause__` says why."""
+
+    def __init__(self, node: str, inputs: Sequence[str], reason: str) -> None:
+        """`node` describes the node, and `inputs` the dtype and shape of each value."""
+        super().__init__(f"{node} on inputs {', '.join(inputs)}: {reason}")
+        self.node, self.inputs, self.reason = node, tuple(inputs), reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.node, self.inputs, self.reason)
+
+
+class NodeTypeError(NodeError, TypeError):
+    """The values' dtypes are what is wrong."""
+
+
+class HostFallbackWarning(UserWarning):
+    """Some operators are not emulated, although nobody asked for that."""

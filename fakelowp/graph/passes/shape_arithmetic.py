@@ -1,0 +1,32 @@
+"""Finds the nodes that compute only from shapes. They are bookkeeping, and are not rounded."""
+
+import onnx_ir as ir
+
+from fakelowp.graph.nodes import operator_of
+
+# Node metadata, so that the mark travels with a region whose Shape nodes lie outside it.
+_MARK = "fakelowp.shape_arithmetic"
+_SOURCES = {("", "Shape"), ("", "Size")}
+
+
+def is_shape_arithmetic(node: ir.Node) -> bool:
+    return _MARK in node.metadata_props
+
+
+def mark_shape_arithmetic(graph: ir.Graph) -> None:
+    from_shapes: set[ir.Value] = set()
+    fixed: set[ir.Value] = set(graph.initializers.values())
+    for node in graph:
+        inputs = {i: value for i, value in enumerate(node.inputs) if value is not None}
+        if (node.domain, node.op_type) in _SOURCES:
+            from_shapes.update(node.outputs)
+        elif all(value in fixed or value in from_shapes for value in inputs.values()):
+            # A weight that is merely sliced or expanded by a shape remains data.
+            operator = operator_of(node)
+            steering = operator.control_inputs if operator and operator.moves else ()
+            data = [value for i, value in inputs.items() if i not in steering]
+            if any(value in from_shapes for value in data):
+                from_shapes.update(node.outputs)
+                node.metadata_props[_MARK] = "1"
+            elif not any(value in from_shapes for value in inputs.values()):
+                fixed.update(node.outputs)

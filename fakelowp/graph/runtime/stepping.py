@@ -1,0 +1,30 @@
+"""Runs a model one node at a time, for tools that look at every value."""
+
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from fakelowp._types import Array
+from fakelowp.graph.nodes import name_of, reads
+from fakelowp.graph.passes.partition import Region
+from fakelowp.graph.passes.placement import Placement
+from fakelowp.graph.runtime.program import Program
+from fakelowp.graph.runtime.regions import region_step
+from fakelowp.kernels.float_state import ieee_defaults
+
+
+def step_through(
+    model: ir.Model, placement: Placement, feeds: Mapping[str, Array]
+) -> Iterator[tuple[Region, dict[str, Array]]]:
+    """Yields each node as a region, with its inputs. No fusion applies."""
+    regions = [
+        Region(target, [node], reads(node), [value for value in node.outputs if value.name])
+        for node, target in placement.targets.items()
+    ]
+    program = Program(
+        [region_step(region, model, placement, "reference") for region in regions], []
+    )
+    values = dict(feeds)
+    for region, step in zip(regions, program.steps, strict=True):
+        yield region, {name: values[name] for name in map(name_of, region.feeds)}
+        program.advance(step, values, ieee_defaults(step.execute)(values))

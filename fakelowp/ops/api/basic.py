@@ -1,0 +1,88 @@
+"""The core functions on plain arrays."""
+
+import secrets
+
+import numpy as np
+
+from fakelowp._messages import unknown
+from fakelowp._types import Array, ArrayLike
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp.arithmetic.conversions import ROUNDINGS, Conversion, Rounding
+from fakelowp.arithmetic.fields import whole_number
+from fakelowp.arithmetic.formats import FormatLike, get_format
+from fakelowp.kernels import get_kernels
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.ops.api.arrays import is_tensor, like, to_floats, to_numpy
+from fakelowp.ops.core.context import Context
+
+
+@ieee_defaults
+def round(
+    x: ArrayLike,
+    format: FormatLike,
+    *,
+    rounding: Rounding = "nearest_even",
+    saturate: bool = False,
+    seed: int | None = None,
+    out: ArrayLike | None = None,
+    backend: str = "native",
+) -> ArrayLike:
+    """Rounds `x` to `format`, once, and returns the exact values as float32.
+
+    With `saturate`, whatever lies beyond the format's range, infinity included, becomes its
+    largest value. Stochastic rounding depends on `seed` and each element's row-major position
+    alone; None draws a fresh seed. `out` is a float32 array of the same shape, and may be `x`.
+    """
+    kernels = get_kernels(backend)
+    to = Conversion(get_format(format), bool(saturate))
+    if rounding not in ROUNDINGS:
+        raise unknown("rounding mode", rounding, ROUNDINGS)
+    if seed is None:
+        seed = secrets.randbits(64) if rounding == "stochastic" else 0
+    seed = whole_number("seed", seed, 0, 2**64 - 1)
+    values = to_floats(x, "x")
+    if out is None:
+        return like(kernels.round(values, to, rounding, seed), x)
+
+    target = _writable(out, values.shape)
+    in_place = target.__array_interface__ == values.__array_interface__
+    if target.flags.carray and (in_place or not np.may_share_memory(target, values)):
+        kernels.round(values, to, rounding, seed, target)
+    else:
+        target[...] = kernels.round(values, to, rounding, seed)
+    return out
+
+
+def _writable(out: ArrayLike, shape: tuple[int, ...]) -> Array:
+    target = to_numpy(out, "out") if is_tensor(out) else out
+    if not isinstance(target, np.ndarray) or target.dtype != np.float32:
+        found = getattr(out, "dtype", type(out).__name__)
+        raise TypeError(f"out must be a float32 array or tensor, not {found}")
+    if target.shape != shape:
+        raise ValueError(f"out has shape {target.shape}; it must have that of x, {shape}")
+    if not target.flags.writeable:
+        raise ValueError("out is read-only; pass a writable array")
+    if is_tensor(out) and (out.requires_grad or out.is_neg()):
+        raise ValueError("out requires grad or is a negated view; pass a plain tensor")
+    return target
+
+
+@ieee_defaults
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    profile: ProfileLike = DEFAULT_PROFILE,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    backend: str = "native",
+) -> ArrayLike:
+    """`a @ b` in a profile's arithmetic, with the shapes of `numpy.matmul`.
+
+    `trans_a` and `trans_b` swap an operand's last two axes; a 1-D operand ignores them.
+    """
+    ctx = Context(get_kernels(backend), get_profile(profile))
+    left, right = to_floats(a, "a"), to_floats(b, "b")
+    left = left.mT if trans_a and left.ndim > 1 else left
+    right = right.mT if trans_b and right.ndim > 1 else right
+    return like(ctx.matmul(left, right), a, b)

@@ -1,0 +1,139 @@
+"""Scaled formats: a scale per block (MX, NVFP4), or one per tensor."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from fakelowp._types import Array, ArrayLike
+from fakelowp.arithmetic.conversions import Conversion, Rounding
+from fakelowp.arithmetic.fields import one_of
+from fakelowp.arithmetic.formats import FORMATS, Format, FormatLike, get_format
+from fakelowp.arithmetic.units import Scale
+from fakelowp.kernels import get_kernels
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.ops.api.arrays import like, to_floats, to_numpy
+
+ScaleRule = Literal["floor", "up", "nearest"]
+
+
+class _BlockFormat(NamedTuple):
+    element: str
+    scale: Scale
+    block: int
+
+
+_BLOCK_FORMATS = {
+    "mxfp8": _BlockFormat("e4m3", "ue8m0", 32),
+    "mxfp8-e5m2": _BlockFormat("e5m2", "ue8m0", 32),
+    "mxfp6-e3m2": _BlockFormat("e3m2", "ue8m0", 32),
+    "mxfp6-e2m3": _BlockFormat("e2m3", "ue8m0", 32),
+    "mxfp4": _BlockFormat("e2m1", "ue8m0", 32),
+    "nvfp4": _BlockFormat("e2m1", "ue4m3", 16),
+}
+_BLOCK_FORMATS["mxfp8-e4m3"] = _BLOCK_FORMATS["mxfp8"]
+_SCALE_ROUNDINGS: dict[str, Rounding] = {"floor": "down", "up": "up", "nearest": "nearest_even"}
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """`elements` and `scales` hold exact values, as `fl.mma` takes them. `scales` has one entry
+    per `block` elements along `axis`, or for a `block` of 0 a single one."""
+
+    elements: ArrayLike
+    scales: ArrayLike
+    axis: int = -1
+    block: int = 0
+    tensor_scale: float = 1.0
+
+    @ieee_defaults
+    def dequantize(self) -> ArrayLike:
+        """elements * scales * tensor_scale, rounded once to float32."""
+        x, scales = (
+            to_numpy(part, "part").astype(np.float64) for part in (self.elements, self.scales)
+        )
+        scales = _per_element(scales, x, self.axis, self.block) if self.block else scales
+        return like(np.asarray(x * scales * self.tensor_scale, np.float32), self.elements)
+
+
+def _per_element(scales: Array, x: Array, axis: int, block: int) -> Array:
+    return scales.take(np.arange(x.shape[axis]) // block, axis)
+
+
+@ieee_defaults
+def quantize_blocks(
+    x: ArrayLike,
+    format: str,
+    *,
+    scale_rule: ScaleRule,
+    axis: int = -1,
+    tensor_scale: float = 1.0,
+    backend: str = "native",
+) -> Scaled:
+    """To mxfp8, mxfp8-e5m2, mxfp6-e3m2, mxfp6-e2m3, mxfp4 or nvfp4, in blocks along `axis`.
+
+    For the MX formats, `scale_rule` "floor" is OCP's, under which a block's largest values may
+    saturate; "up" is the smallest scale under which none does. For nvfp4 the rule, usually
+    "nearest", rounds the ideal scale to e4m3. `x` is first divided by `tensor_scale`.
+    """
+    kernels = get_kernels(backend)
+    layout = _BLOCK_FORMATS[one_of("block format", format, _BLOCK_FORMATS)]
+    rule = one_of(
+        "scale_rule", scale_rule, get_args(ScaleRule)[: 2 if layout.scale == "ue8m0" else 3]
+    )
+    element, tensor_scale = FORMATS[layout.element], _checked_scale("tensor_scale", tensor_scale)
+    values = to_floats(x, "x").astype(np.float64) / tensor_scale
+    axis = normalize_axis_index(axis, np.ndim(values))
+    largest = np.maximum.reduceat(
+        np.abs(values), np.arange(0, values.shape[axis], layout.block), axis
+    )
+    if layout.scale == "ue4m3":
+        scales = kernels.round(
+            largest / element.max, Conversion(FORMATS["e4m3"], True), _SCALE_ROUNDINGS[rule]
+        )
+    else:
+        scales = _power_of_two_scales(largest, element, rule == "up")
+    scales = np.where(np.isfinite(largest), scales, np.float32(np.nan))
+    divisors = _per_element(scales, values, axis, layout.block)
+    elements = kernels.round(
+        np.where(divisors > 0, values / divisors, 0), Conversion(element, True)
+    )
+    return Scaled(like(elements, x), like(scales, x), axis, layout.block, tensor_scale)
+
+
+def _power_of_two_scales(largest: Array, element: Format, fit: bool) -> Array:
+    exponents = np.frexp(largest)[1] - 1 - element.max_exponent
+    exponents += fit & (np.ldexp(largest, -exponents) > element.max)
+    return np.asarray(
+        np.ldexp(1.0, np.where(largest == 0, -127, exponents.clip(-127, 127))), np.float32
+    )
+
+
+def _checked_scale(name: str, scale: float) -> float:
+    if not 0 < (single := float(np.float32(scale))) < np.inf:
+        raise ValueError(f"{name} must be a positive, finite float32, not {scale}")
+    return single
+
+
+@ieee_defaults
+def quantize_tensor(
+    x: ArrayLike,
+    format: FormatLike = "e4m3",
+    *,
+    scale: float | None = None,
+    backend: str = "native",
+) -> Scaled:
+    """x / scale, rounded with saturation. The float32 `scale` by default maps the largest finite
+    magnitude to the format's largest value."""
+    values, element = to_floats(x, "x").astype(np.float64), get_format(format)
+    if scale is None:
+        scale = (
+            float(
+                np.float32(np.abs(values).max(initial=0, where=np.isfinite(values)) / element.max)
+            )
+            or 1.0
+        )
+    scale = _checked_scale("scale", scale)
+    elements = get_kernels(backend).round(np.asarray(values / scale), Conversion(element, True))
+    return Scaled(like(elements, x), like(np.array(scale, np.float32), x))

@@ -1,0 +1,1 @@
+"""The registry of operators, and what an operator is written with."""

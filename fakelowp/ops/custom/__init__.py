@@ -1,0 +1,1 @@
+"""Operators that ONNX lacks, in the domain ai.fakelowp."""

@@ -1,0 +1,1 @@
+"""Devices' own definitions of operators, which profiles name."""

@@ -1,0 +1,1 @@
+"""Operators that go through the dot-product unit."""

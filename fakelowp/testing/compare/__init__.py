@@ -1,0 +1,1 @@
+"""Comparisons of two results, and the limits within which they may differ."""

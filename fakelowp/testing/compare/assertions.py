@@ -1,0 +1,43 @@
+"""Assertions that explain what differs."""
+
+from fakelowp._types import ArrayLike
+from fakelowp.arithmetic.formats import FormatLike
+from fakelowp.ops.api.arrays import to_numpy
+from fakelowp.testing.compare.bounds import Bound
+from fakelowp.testing.compare.comparison import compare
+
+
+def assert_same_bits(
+    actual: ArrayLike, expected: ArrayLike, *, format: FormatLike | None = None
+) -> None:
+    """Equal shapes and values. +0 and -0 differ, and any NaN equals any NaN.
+
+    `format` is the one in which a failure shows distances and bit patterns.
+    """
+    __tracebackhide__ = True
+    assert_close(actual, expected, format=format, max_ulp=0)
+
+
+def assert_close(
+    actual: ArrayLike, expected: ArrayLike, *, format: FormatLike | None = None, max_ulp: float = 1
+) -> None:
+    """Equal shapes, and values at most `max_ulp` steps of `format` apart; see `compare`."""
+    __tracebackhide__ = True
+    actual, expected = to_numpy(actual, "actual"), to_numpy(expected, "expected")
+    _assert_shape(actual.shape, expected.shape)
+    if not (comparison := compare(actual, expected, format=format, max_ulp=max_ulp)):
+        raise AssertionError(str(comparison))
+
+
+def assert_within(actual: ArrayLike, bound: Bound) -> None:
+    """Every element inside a bound from `matmul_bound` or `sum_bound`."""
+    __tracebackhide__ = True
+    _assert_shape(to_numpy(actual, "actual").shape, bound.low.shape)
+    if not (comparison := bound.check(actual)):
+        raise AssertionError(str(comparison))
+
+
+def _assert_shape(actual: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    __tracebackhide__ = True
+    if actual != expected:
+        raise AssertionError(f"actual has shape {actual}, expected has shape {expected}")

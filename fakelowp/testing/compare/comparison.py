@@ -1,0 +1,162 @@
+"""Element-wise comparison, by bits or in units in the last place."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Real
+
+import numpy as np
+
+from fakelowp._types import Array, ArrayLike
+from fakelowp.arithmetic.formats import DTYPE_FORMATS, Format, FormatLike, get_format, is_float
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.ops.api.arrays import to_numpy
+
+_WORST_SHOWN = 5
+_SPREAD = {
+    "0 (sign of zero)": 0,
+    "≤1": 1,
+    "≤2": 2,
+    "≤4": 4,
+    "≤16": 16,
+    "≤256": 256,
+    "more": 1e300,
+    "NaN or infinite": np.inf,
+}
+_DTYPES = {format: dtype for dtype, format in DTYPE_FORMATS.items()}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`max_ulp` is the largest distance found; infinite where only one side is finite."""
+
+    mismatches: int
+    size: int
+    max_ulp: float
+    _explanation: str = field(repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.mismatches
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self._explanation
+
+
+@ieee_defaults
+def compare(
+    actual: ArrayLike, expected: ArrayLike, *, format: FormatLike | None = None, max_ulp: float = 0
+) -> Comparison:
+    """Compares two arrays of the same shape. Any NaN equals any NaN.
+
+    Distances count steps of `format`, by default the arrays' dtype (the coarser, if they differ).
+    Nothing is rounded first: a value between two steps is a fraction of a step away. At
+    `max_ulp=0`, +0 and -0 differ.
+    """
+    if not isinstance(max_ulp, Real) or not float(max_ulp) >= 0:
+        raise ValueError(f"max_ulp must be a number, 0 or more, not {max_ulp!r}")
+    pair = Pair(actual, expected, format)
+    if max_ulp:
+        return pair.judge(pair.distances > max_ulp, f"by more than {max_ulp:g} ulp")
+    return pair.judge(pair.differs, "in their bits")
+
+
+class Pair:
+    """Two arrays, flattened, and how far apart their elements are."""
+
+    def __init__(self, actual: ArrayLike, expected: ArrayLike, format: FormatLike | None) -> None:
+        a, b = to_numpy(actual, "actual"), to_numpy(expected, "expected")
+        if a.shape != b.shape:
+            raise ValueError(
+                f"actual has shape {a.shape} and expected has shape {b.shape}; they must be equal,"
+                " as comparisons never broadcast"
+            )
+        self.shape, self.floats = a.shape, is_float(a.dtype) and is_float(b.dtype)
+        if not self.floats and not all(
+            x.dtype.kind in "biu" or "int" in x.dtype.name for x in (a, b)
+        ):
+            raise TypeError(
+                f"actual has dtype {a.dtype} and expected has dtype {b.dtype}; both must be"
+                " floating-point, or both integer or boolean"
+            )
+        formats = [DTYPE_FORMATS[x.dtype] for x in (a, b) if x.dtype in DTYPE_FORMATS]
+        coarsest = min(formats, key=lambda f: f.mantissa_bits, default=None)
+        self.format = coarsest if format is None else get_format(format)
+        a, b = (x.astype(np.float64 if self.floats else x.dtype).ravel() for x in (a, b))
+        self.actual, self.expected = a, b
+        self.differs = a != b
+        if self.floats:
+            self.differs = (self.differs | (np.signbit(a) != np.signbit(b))) & ~(
+                np.isnan(a) & np.isnan(b)
+            )
+        self.distances = np.zeros(a.shape)
+        self.distances[self.differs] = self._distances(a[self.differs], b[self.differs])
+
+    def _distances(self, a: Array, b: Array) -> Array:
+        if not self.floats:
+            return np.asarray(np.abs(a.astype(object) - b.astype(object)).astype(np.float64))
+        (binade_a, steps_a) = _position(a, self.format)
+        (binade_b, steps_b) = _position(b, self.format)
+        distances = np.abs((binade_a - binade_b) + (steps_a - steps_b))
+        return np.where(np.isfinite(a) & np.isfinite(b), distances, np.inf)
+
+    def judge(self, wrong: Array, how: str) -> Comparison:
+        count, size, largest = int(wrong.sum()), wrong.size, float(self.distances.max(initial=0))
+        unit = f" ulp of {self.format or 'float64'}" if self.floats else ""
+        lines = [
+            f"{count:,} of {size:,} elements differ {how};"
+            f" the largest distance is {largest:g}{unit}"
+        ]
+        if count:
+            positions = np.flatnonzero(wrong)
+            worst = positions[np.argsort(-self.distances[positions], kind="stable")[:_WORST_SHOWN]]
+            buckets = np.bincount(
+                np.searchsorted(list(_SPREAD.values()), self.distances[positions])
+            )
+            spread = (f"{label}: {n:,}" for label, n in zip(_SPREAD, buckets, strict=False) if n)
+            lines += [*map(self._describe, worst), f"  distances: {', '.join(spread)}"]
+        elif size and self.floats and np.isnan(self.expected).all():
+            lines.append("  every element is NaN on both sides, which proves nothing")
+        return Comparison(
+            count, size, int(largest) if largest.is_integer() else largest, "\n".join(lines)
+        )
+
+    def _describe(self, position: int) -> str:
+        index = [int(i) for i in np.unravel_index(position, self.shape)]
+        actual, expected = (
+            _with_bits(x[position], self.format) if self.floats else x[position]
+            for x in (self.actual, self.expected)
+        )
+        distance = self.distances[position]
+        return f"  at {index}: actual {actual}, expected {expected}, distance {distance:g}"
+
+
+def _position(x: Array, format: Format | None) -> tuple[Array, Array]:
+    """Steps from zero, as a sum of two parts, since float64 cannot count its own steps."""
+    mantissa_bits, lowest = (format.mantissa_bits, format.min_exponent) if format else (52, -1022)
+    exponent = np.where(x == 0, lowest, np.maximum(np.frexp(x)[1] - 1, lowest))
+    binades = np.copysign(np.ldexp(exponent - lowest + 0.0, mantissa_bits), x)
+    return binades, np.ldexp(x, mantissa_bits - exponent)
+
+
+def _with_bits(value: np.float64, format: Format | None) -> str:
+    """The encoding in `format`; that of float32 or float64 for a value that it lacks."""
+    dtypes = [_DTYPES[format]] if format in _DTYPES else []
+    for dtype in *dtypes, np.dtype(np.float32), np.dtype(np.float64):
+        encoded = np.array(value).astype(dtype)
+        if np.array_equal(encoded.astype(np.float64), value, equal_nan=True):
+            break
+    return f"{float(value)!r} (0x{int(encoded.view(f'u{dtype.itemsize}')):0{2 * dtype.itemsize}x})"
+
+
+@ieee_defaults
+def count_numbers(x: Array) -> int:
+    return int((~np.isnan(x)).sum()) if is_float(x.dtype) else x.size
+
+
+def proves_nothing(outputs: Iterable[Array]) -> bool:
+    """Labels or indices taken from floats that are all NaN are no evidence either."""
+    filled = [x for x in outputs if x.size]
+    return not any(map(count_numbers, [x for x in filled if is_float(x.dtype)] or filled))

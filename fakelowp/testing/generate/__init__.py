@@ -1,0 +1,1 @@
+"""Draws inputs and cases, and shrinks the ones that fail."""

@@ -1,0 +1,74 @@
+"""A small graph with values for its inputs."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from fakelowp._types import Array
+from fakelowp.graph.session import Session
+from fakelowp.ops.core.registry import DOMAIN
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    """`model` and `feeds` are what a Session takes."""
+
+    nodes: Sequence[onnx.NodeProto]
+    tensors: Mapping[str, Array]
+    outputs: Sequence[str]
+    opset: int
+    constants: Collection[str] = ()
+    # Axes with the same label, in any tensors, can be cut together and leave a valid case.
+    axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def feeds(self) -> dict[str, Array]:
+        return {name: x for name, x in self.tensors.items() if name not in self.constants}
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        graph = helper.make_graph(
+            self.nodes,
+            "case",
+            _declared(self.feeds),
+            [helper.make_empty_tensor_value_info(name) for name in self.outputs],
+            [numpy_helper.from_array(self.tensors[name], name) for name in sorted(self.constants)],
+        )
+        domains = sorted({node.domain for node in self.nodes} - {""})
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(d, 1) for d in domains),
+        ]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        if DOMAIN in domains:  # ONNX requires typed outputs, and cannot infer these.
+            results = Session(model, profile="fp32", backend="reference").run(None, self.feeds)
+            del model.graph.output[:]
+            model.graph.output.extend(_declared(dict(zip(self.outputs, results, strict=True))))
+        return model
+
+    def __repr__(self) -> str:
+        nodes = [
+            f"{onnx.printer.to_text(node).strip()}  (opset {self.opset})" for node in self.nodes
+        ]
+        return "\n".join([*nodes, describe_tensors(self.tensors, self.constants)])
+
+
+def _declared(tensors: Mapping[str, Array]) -> list[onnx.ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in tensors.items()
+    ]
+
+
+def describe_tensors(tensors: Mapping[str, Array], constants: Collection[str] = ()) -> str:
+    exact: Any = {"float_kind": lambda value: repr(float(value))}
+    return "\n".join(
+        f"{name}: {'constant ' * (name in constants)}{x.dtype}{list(x.shape)} = "
+        + " ".join(np.array2string(x, separator=", ", threshold=64, formatter=exact).split())
+        for name, x in tensors.items()
+    )

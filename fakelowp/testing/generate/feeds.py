@@ -1,0 +1,81 @@
+"""Plausible inputs for a model whose user has given none."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from fakelowp._messages import unknown
+from fakelowp._types import Array
+from fakelowp.arithmetic.fields import whole_number
+from fakelowp.arithmetic.formats import FP16, Format, is_float
+from fakelowp.graph.nodes import attributes_of, operator_of
+from fakelowp.graph.runtime.feeds import describe_input
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.testing.generate.samples import Kind, Shape, sample
+
+_FIRST_AXIS, _OTHER_AXES = 2, 16
+
+
+@ieee_defaults
+def generate_feeds(
+    graph: ir.Graph,
+    sizes: Mapping[str, int],
+    rng: np.random.Generator,
+    kinds: tuple[Kind, ...] = ("normal",),
+    format: Format = FP16,
+) -> dict[str, Array]:
+    """Dynamic axes that `sizes` does not name get 2 if they come first, and otherwise 16.
+
+    Float inputs take their values from `kinds` in turn.
+    """
+    inputs = [describe_input(value) for value in graph.inputs]
+    extents: dict[str, int] = {}
+    for wanted in inputs:
+        for axis, extent in enumerate(wanted.shape or ()):
+            if isinstance(extent, str):
+                extents.setdefault(extent, _OTHER_AXES if axis else _FIRST_AXIS)
+    for name, size in sizes.items():
+        if name not in extents:
+            raise unknown("dynamic axis", name, extents)
+        extents[name] = whole_number(f"the size of {name!r}", size, 0, 2**31)
+
+    feeds = {}
+    for position, (value, (name, dtype, dims)) in enumerate(zip(graph.inputs, inputs, strict=True)):
+        if dtype is None or dims is None or not (is_float(dtype) or dtype.kind in "biu"):
+            raise ValueError(
+                f"input {name!r} is not a numeric tensor of known rank; give its value"
+            )
+        shape = tuple(extents[n] if isinstance(n, str) else n for n in dims)
+        if "mask" in name.lower() and shape:
+            feeds[name] = _padding_mask(shape).astype(dtype)
+        elif is_float(dtype):
+            feeds[name] = sample(rng, kinds[position % len(kinds)], shape, format).astype(dtype)
+        else:
+            limit = _table_length(value) or (256 if dtype == np.uint8 else 2)
+            feeds[name] = np.asarray(rng.integers(0, limit, shape), dtype)
+    return feeds
+
+
+def _padding_mask(shape: Shape) -> Array:
+    """Ones, but for the last third of the last sequence."""
+    mask = np.ones(shape)
+    if len(shape) > 1 and shape[0] > 1:
+        mask[-1, ..., shape[-1] - shape[-1] // 3 :] = 0
+    return mask
+
+
+def _table_length(indices: ir.Value) -> int | None:
+    """That of the shortest table which `indices` look into, perhaps after being reshaped."""
+    lengths, pending, seen = [], [indices], {indices}
+    while pending:
+        for node, position in pending.pop().uses():
+            table, operator = node.inputs[0], operator_of(node)
+            if node.op_type == "Gather" and position == 1 and table and table.shape:
+                lengths.append(table.shape[attributes_of(node).get("axis", 0)])
+            elif (
+                operator and (operator.moves or node.op_type == "Cast") and node.op_type != "Shape"
+            ):
+                pending += [value for value in node.outputs if value not in seen]
+                seen.update(node.outputs)
+    return min((n for n in lengths if isinstance(n, int)), default=None)

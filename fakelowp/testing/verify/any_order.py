@@ -1,0 +1,70 @@
+"""Judges a backend that sums in an order of its own. Bounds do not compose, so it goes by node."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fakelowp._types import Array, ArrayLike
+from fakelowp.graph.nodes import describe, operator_objection
+from fakelowp.graph.passes.partition import Region
+from fakelowp.graph.passes.placement import Target
+from fakelowp.graph.runtime.compiler import compile_nodes
+from fakelowp.graph.runtime.feeds import checked_feeds
+from fakelowp.graph.runtime.stepping import step_through
+from fakelowp.testing.compare.bounds import Bound
+from fakelowp.testing.verify.interval_kernels import IntervalKernels
+from fakelowp.testing.verify.trials import Outcome, Trial
+
+# Their result is monotonic in a single sum.
+_BOUNDED = {
+    "Conv",
+    "ConvTranspose",
+    "Gemm",
+    "GlobalAveragePool",
+    "MatMul",
+    "ReduceL2",
+    "ReduceMean",
+    "ReduceSum",
+}
+# Their result depends on the order of sums, or of products, in ways that are not bounded here.
+_UNBOUNDED = {
+    "Attention", "AveragePool", "CumSum", "Einsum", "EmbeddingBag", "GroupNormalization",
+    "InstanceNormalization", "LayerNorm", "LayerNormalization", "LogSoftmax", "Mean",
+    "RMSNormalization", "ReduceProd", "Softmax", "Sum",
+}  # fmt: skip
+
+
+def run_in_any_order(trial: Trial, feeds: Mapping[str, ArrayLike]) -> Outcome:
+    """Runs each offloaded node alone, on the inputs that the reference gives it."""
+    if not trial.targets:
+        return trial.run(feeds)
+    compared, unjudged = 0, []
+    for region, inputs in step_through(
+        trial.model, trial.on_reference(), checked_feeds(trial.inputs, feeds)
+    ):
+        (node,) = region.nodes
+        if (target := trial.placement.targets[node]) is None:
+            continue
+        alone = Trial(region.to_model(trial.model.opset_imports), target.profile, target.backend)
+        bounded = node.op_type in _BOUNDED and not operator_objection(node)
+        outcome = alone.run(inputs, [_bound(region, target, inputs)] if bounded else None)
+        if outcome.numerical and node.op_type in _UNBOUNDED:
+            unjudged.append(describe(node))
+        elif outcome.status == "failed":
+            return Outcome("failed", f"{describe(node)}: {outcome.explanation}")
+        compared += outcome.compared
+    if unjudged:
+        return Outcome(
+            "unjudged",
+            f"no bound is derived for {', '.join(unjudged)}, whose bits differ",
+            compared,
+        )
+    return Outcome("passed" if compared else "inconclusive", compared=compared)
+
+
+def _bound(region: Region, target: Target, inputs: Mapping[str, Array]) -> Bound:
+    a, b = (
+        compile_nodes(region.nodes, region.outputs, IntervalKernels(end), target.profile)(inputs)[0]
+        for end in (0, 1)
+    )
+    return Bound(np.minimum(a, b), np.maximum(a, b), target.profile.storage)

@@ -1,0 +1,150 @@
+"""One run of a backend against the reference."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from fakelowp._messages import one_line
+from fakelowp._types import Array, ArrayLike
+from fakelowp.arithmetic.catalog import PROFILES
+from fakelowp.arithmetic.formats import Format, is_float
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.backends import Backend, get_backend, ignores_profile
+from fakelowp.graph.io.loading import load_model
+from fakelowp.graph.io.model_files import ModelLike
+from fakelowp.graph.nodes import name_of, operator_objection
+from fakelowp.graph.passes.placement import Placement, Target, place
+from fakelowp.graph.runtime.feeds import checked_feeds, describe_input
+from fakelowp.graph.runtime.program import Program, Step
+from fakelowp.graph.runtime.regions import build_program
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.testing.compare.bounds import Bound
+from fakelowp.testing.compare.comparison import (
+    Comparison,
+    Pair,
+    compare,
+    count_numbers,
+    proves_nothing,
+)
+
+# For a backend that ignores the profile: the error allowed, relative to the largest output or 1.
+FLOAT32_TOLERANCE = 1e-3
+_RANDOM = "Random", "Bernoulli", "Multinomial"
+
+# "unjudged": the bits differ, but summation order may explain that, and no bound is derived.
+Status = Literal["passed", "failed", "inconclusive", "unjudged", "unsupported"]
+
+
+class Outcome(NamedTuple):
+    status: Status
+    explanation: str = ""
+    compared: int = 0
+    # Only values differ: no exception, and the right shapes and dtypes.
+    numerical: bool = False
+
+
+class Trial:
+    """A model, offloaded to a backend and to the reference in the same regions."""
+
+    def __init__(self, model: ModelLike, profile: Profile | None, backend: Backend | None) -> None:
+        self.model = load_model(model)
+        self.inputs = [describe_input(value) for value in self.model.graph.inputs]
+        self.placement = place(self.model, profile, backend, as_stored=True)
+        self.targets = list(dict.fromkeys(filter(None, self.placement.targets.values())))
+        self.approximate = any(ignores_profile(target.backend) for target in self.targets)
+        self._reference = build_program(self.model, self.on_reference(), "reference")
+        self._offloaded: Program[Step] | None = None
+
+    def on_reference(self) -> Placement:
+        twins = {
+            target: Target(
+                PROFILES["fp32"] if self.approximate else target.profile, get_backend("reference")
+            )
+            for target in self.targets
+        }
+        targets = {
+            node: twins[target] if target and not operator_objection(node) else None
+            for node, target in self.placement.targets.items()
+        }
+        return Placement(targets, keep_fp32=self.placement.keep_fp32)
+
+    def expected(self, feeds: Mapping[str, ArrayLike]) -> list[Array]:
+        return self._reference(checked_feeds(self.inputs, feeds))
+
+    def run(self, feeds: Mapping[str, ArrayLike], bounds: Sequence[Bound] | None = None) -> Outcome:
+        """Bad feeds raise; whatever goes wrong in the backend is a failure."""
+        if not self.targets:
+            return Outcome("unsupported", "no node is offloaded, so there is nothing to verify")
+        if random := [n.name for n in self.placement.targets if n.op_type.startswith(_RANDOM)]:
+            return Outcome("inconclusive", f"node {random[0]!r} is random, so no two runs agree")
+        expected = self.expected(feeds)
+        check_comparable(map(name_of, self.model.graph.outputs), expected)
+        try:
+            self._offloaded = self._offloaded or build_program(self.model, self.placement)
+            # Copies, so that a backend which writes to its feeds cannot spoil the case.
+            actual = self._offloaded(
+                {k: x.copy() for k, x in checked_feeds(self.inputs, feeds).items()}
+            )
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:
+            return Outcome(
+                "failed", f"the backend raised {type(error).__name__}: {one_line(error)}"
+            )
+
+        format = self.targets[0].profile.storage
+        for index, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+            if problem := difference(
+                found, wanted, format, self.approximate, bounds[index] if bounds else None
+            ):
+                return Outcome(
+                    "failed",
+                    f"output {self.model.graph.outputs[index].name!r}: {problem}",
+                    numerical=_layout(found) == _layout(wanted),
+                )
+        evidence = [bound.low for bound in bounds] if bounds else expected
+        if proves_nothing(evidence):
+            return Outcome("inconclusive", "every output is NaN or empty, which proves nothing")
+        return Outcome("passed", compared=sum(map(count_numbers, evidence)))
+
+
+def _layout(x: Array) -> str:
+    return f"{x.dtype}{list(x.shape)}"
+
+
+def check_comparable(names: Iterable[str], outputs: Iterable[object]) -> None:
+    for name, x in zip(names, outputs, strict=True):
+        if not isinstance(x, np.ndarray) or x.dtype.kind in "OSUc":
+            raise TypeError(
+                f"the output {name!r} is not a tensor of real numbers,"
+                " so its bits cannot be compared"
+            )
+
+
+def difference(
+    found: Array,
+    wanted: Array,
+    format: Format | None,
+    approximate: bool,
+    bound: Bound | None = None,
+) -> str | None:
+    if _layout(found) != _layout(wanted):
+        return f"{_layout(found)} instead of {_layout(wanted)}"
+    if bound and is_float(wanted.dtype):
+        comparison = bound.check(found)
+    elif approximate and is_float(wanted.dtype):
+        comparison = _roughly(found, wanted)
+    else:
+        comparison = compare(found, wanted, format=format)
+    return None if comparison.ok else str(comparison)
+
+
+@ieee_defaults
+def _roughly(found: Array, wanted: Array) -> Comparison:
+    pair = Pair(found, wanted, None)
+    limit = FLOAT32_TOLERANCE * np.abs(pair.expected).max(
+        initial=1, where=np.isfinite(pair.expected)
+    )
+    close = np.abs(pair.actual - pair.expected) <= limit
+    return pair.judge(pair.differs & ~close, f"by more than {limit:.3g}")

@@ -1,0 +1,1 @@
+"""Emulation of one operator at a time: `emulate` and the device."""

@@ -1,0 +1,1 @@
+"""PyTorch's modules, scripts and exported programs as ONNX models."""

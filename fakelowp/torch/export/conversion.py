@@ -1,0 +1,97 @@
+"""to_onnx: tells modules, TorchScript, exported programs and their files apart."""
+
+import copy
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch.export import ExportedProgram
+
+from fakelowp._messages import one_line
+from fakelowp.torch import _private
+from fakelowp.torch.export.files import load_program
+from fakelowp.torch.export.programs import identity, program_to_onnx, tensors_in
+from fakelowp.torch.export.scripts import script_to_onnx
+from fakelowp.torch.tensors import from_array
+
+
+def to_onnx(module_or_script_module_or_path: Any, example_inputs: Any = None) -> onnx.ModelProto:
+    """A flat graph for the shapes of `example_inputs`, whose weights keep their state_dict names.
+
+    It takes a module, a traced or scripted one, an ExportedProgram, or a .pt or .pt2 file. The
+    inputs are a tensor, a tuple, or a dict by argument name; an exported program brings its own.
+    """
+    source = module_or_script_module_or_path
+    source = load_program(Path(source)) if isinstance(source, str | os.PathLike) else source
+    if isinstance(source, ExportedProgram):
+        dynamic = bool(source.range_constraints)
+        if example_inputs is None and not dynamic:
+            return program_to_onnx(source, {})
+        args, kwargs = (
+            source.example_inputs if example_inputs is None else _arguments(example_inputs)
+        )
+        positional = source.graph_signature.user_inputs[
+            : source.call_spec.in_spec.child(0).num_children
+        ]
+        if not args and set(positional) <= kwargs.keys():
+            args = tuple(kwargs.pop(str(name)) for name in positional)
+        return program_to_onnx(_exported(source.module(), args, kwargs), {})
+    if not callable(source):
+        raise TypeError(
+            f"to_onnx takes a module, a script module or a path, not a {type(source).__name__}"
+        )
+    if example_inputs is None:
+        raise ValueError("this model needs example inputs (--inputs on the command line)")
+    args, kwargs = _arguments(example_inputs)
+    module = source if isinstance(source, torch.nn.Module) else _Function(source)
+    if isinstance(module, torch.jit.ScriptModule):
+        module = copy.deepcopy(module)  # Tracing runs it, which may update its buffers.
+    names = {identity(tensor): name for name, tensor in reversed(module.state_dict().items())}
+    if isinstance(module, torch.jit.ScriptModule):
+        return script_to_onnx(module, args, kwargs, names)
+    return program_to_onnx(
+        _exported(module, args, kwargs), names, _input_names(source, args, kwargs)
+    )
+
+
+def _exported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+    try:
+        return torch.export.export(module, args, kwargs)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"torch.export fails on these inputs: {one_line(error)[:300]}") from error
+
+
+def _input_names(source: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """torch.export's own are in lower case, and numbered for a function."""
+    if isinstance(source, torch.jit.ScriptFunction):
+        positional = [argument.name for argument in source.schema.arguments]  # type: ignore[attr-defined]
+    else:
+        parameters = inspect.signature(getattr(source, "forward", source)).parameters.values()
+        positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    named = dict(zip(positional, args, strict=False)) | dict(kwargs)
+    return list(tensors_in(named)) if len(positional) >= len(args) else []
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.function(*inputs, **named)
+
+
+def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    inputs = _private.tree_map_only(
+        np.ndarray, from_array, dict(inputs) if isinstance(inputs, Mapping) else inputs
+    )
+    # Tracing would take a tensor that is passed twice for one input.
+    inputs = _private.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), inputs)
+    if isinstance(inputs, dict):
+        return (), inputs
+    return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}
