@@ -1,0 +1,124 @@
+"""Activation functions, and the two softmaxes."""
+
+import math
+
+from spec.cases import ALL_PAIRS, LINE, Case, normal, oracle, planted
+from spec.elementwise import one_step
+from spec.scalars import (
+    HALF,
+    INFINITY,
+    ONE,
+    ZERO,
+    add_up,
+    along,
+    each,
+    erf,
+    exp,
+    expm1,
+    f32,
+    largest,
+    log1p,
+    maximum,
+    minimum,
+    sigmoid,
+    softplus,
+    tanh,
+)
+
+GELU_CUBIC_COEFFICIENT = f32(0.044715)
+HARD_SIGMOID_ALPHA = f32(0.2)
+LEAKY_RELU_ALPHA = f32(0.01)
+
+
+def _hard_sigmoid(x, alpha, beta):
+    return maximum(ZERO, minimum(ONE, alpha * x + beta))
+
+
+one_step("HardSwish", lambda x: x * _hard_sigmoid(x, f32(1 / 6), HALF), Case(LINE))
+one_step("Relu", lambda x: ZERO if x < 0 else x, Case(LINE))
+one_step("Sigmoid", sigmoid, Case(LINE))
+one_step("Softplus", softplus, Case(LINE))
+one_step("Tanh", tanh, Case(LINE))
+one_step(
+    "PRelu",
+    lambda x, slope: slope * x if x < 0 else x,
+    Case(normal(2, 3, 9), normal(3, 1)),
+    Case(ALL_PAIRS[0].repeat(len(ALL_PAIRS[1]), axis=1), ALL_PAIRS[1]),
+)
+
+
+@oracle("LeakyRelu", Case(LINE), Case(LINE, alpha=1.7))
+def leaky_relu(arithmetic, x, *, alpha=LEAKY_RELU_ALPHA):
+    return arithmetic.write(each(lambda x: alpha * x if x < 0 else x, arithmetic.read(x)))
+
+
+@oracle("Elu", Case(LINE), Case(LINE, alpha=1.7))
+def elu(arithmetic, x, *, alpha=ONE):
+    def activate(x):
+        return alpha * expm1(x) if x < 0 else x
+
+    return arithmetic.write(each(activate, arithmetic.read(x)))
+
+
+@oracle("HardSigmoid", Case(LINE), Case(LINE, alpha=0.3, beta=0.4))
+def hard_sigmoid(arithmetic, x, *, alpha=HARD_SIGMOID_ALPHA, beta=HALF):
+    return arithmetic.write(each(lambda x: _hard_sigmoid(x, alpha, beta), arithmetic.read(x)))
+
+
+@oracle("Swish", Case(LINE), Case(LINE, alpha=1.702))
+def swish(arithmetic, x, *, alpha=ONE):
+    return arithmetic.write(each(lambda x: x * sigmoid(alpha * x), arithmetic.read(x)))
+
+
+# The rounding of the cube reaches about one result in a hundred.
+@oracle(
+    "Gelu", Case(LINE), Case(LINE, approximate="tanh"), Case(2 * normal(900), approximate="tanh")
+)
+def gelu(arithmetic, x, *, approximate="none"):
+    def with_erf(x):
+        return (HALF * x) * (ONE + erf(x * f32(math.sqrt(0.5))))
+
+    def with_tanh(x):
+        cube = f32(float(x) * float(x) * float(x))
+        inner = f32(math.sqrt(2 / math.pi)) * (x + GELU_CUBIC_COEFFICIENT * cube)
+        return (HALF * x) * (ONE + tanh(inner))
+
+    activate = with_tanh if approximate == "tanh" else with_erf
+    return arithmetic.write(each(activate, arithmetic.read(x)))
+
+
+def softmax_row(row):
+    peak = largest(row)
+    exponentials = [exp(x - peak) for x in row]
+    total = add_up(exponentials)
+    return [e / total for e in exponentials]
+
+
+def log_softmax_row(row):
+    peak = largest(row)
+    shifted = [x - peak for x in row]
+    below_the_peak = add_up(exp(x) for x in shifted if x != 0)
+    other_peaks = f32(shifted.count(0) - 1)
+    logarithm = log1p(below_the_peak + other_peaks)
+    return [x - logarithm for x in shifted]
+
+
+def over_rows(name, row_function):
+    @oracle(
+        name,
+        Case(3 * normal(3, 37)),
+        Case(normal(2, 9, 3), axis=1),
+        Case(planted(normal(6, 5), -INFINITY, -3.4e38, 7e4, INFINITY, math.nan, 30)),
+        Case([[0.3, 2.1, -1.2, 2.1, 0.7, 2.1], [-math.inf] * 6]),
+    )
+    def along_one_axis(arithmetic, x, *, axis=-1):
+        return arithmetic.write(along(axis, row_function, arithmetic.read(x)))
+
+    @oracle(name, Case(normal(2, 3, 4), opset=11), Case(normal(2, 3, 4), axis=0, opset=11))
+    def before_opset_13(arithmetic, x, *, axis=1):
+        rows = arithmetic.read(x).reshape(math.prod(x.shape[:axis]), -1)
+        return arithmetic.write(along(1, row_function, rows)).reshape(x.shape)
+
+
+over_rows("Softmax", softmax_row)
+over_rows("LogSoftmax", log_softmax_row)
