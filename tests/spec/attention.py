@@ -45,6 +45,7 @@ def mask_terms(arithmetic, mask, shape):
     Case(Q, K, V, None, None, None, [3]),
     Case(Q, K, V, None, None, None, [2], is_causal=1),
     Case(Q, K, V, booleans(3, 6), *PAST, is_causal=1, outputs=3),
+    Case(Q, K, V, None, PAST[0], planted(PAST[1], 7e4), outputs=3),
     *(
         Case(Q, K, V, normal(3, 6), *PAST, softcap=1.7, qk_matmul_output_mode=mode, outputs=4)
         for mode in range(4)
@@ -119,8 +120,8 @@ def attention(
         exposed[b, h, i] = [scores, capped, masked, probabilities][qk_matmul_output_mode]
     return (
         arithmetic.write(join_heads(y, rank)),
-        np.concatenate(all_k, axis=2),
-        np.concatenate(all_v, axis=2),
+        np.concatenate([arithmetic.move(x) for x in all_k], axis=2),
+        np.concatenate([arithmetic.move(x) for x in all_v], axis=2),
         arithmetic.write(exposed),
     )
 

@@ -24,6 +24,11 @@ def test_operator_matches_its_oracle(operator, arithmetic):
     ("operator", "case"),
     [
         pytest.param(
+            "AntialiasedResize",
+            Case([0, 0, 0, 0, np.inf, 0, 0], sizes=[3], steps=[7 / 3], mode="linear"),
+            id="an infinity outside a window does not reach it",
+        ),
+        pytest.param(
             "BatchNormalization",
             Case(*BATCH, training_mode=1, outputs=3),
             id="the default momentum is 0.9 in float32",
@@ -36,7 +41,7 @@ def test_operator_matches_its_oracle(operator, arithmetic):
     ],
 )
 def test_known_departures(operator, case):
-    """Once one is mended, its case belongs with the oracle."""
+    """Once an operator is fixed, move its case to its oracle."""
     (oracle,) = ORACLES[operator]
     assert not [found for arithmetic in ARITHMETICS for found in compare(oracle, case, arithmetic)]
 
