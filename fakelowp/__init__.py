@@ -7,8 +7,10 @@ from fakelowp.arithmetic.catalog import get_profile
 from fakelowp.arithmetic.devices.gpus import matrix_unit
 from fakelowp.arithmetic.formats import Format, get_format
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.rules import Rule
+from fakelowp.arithmetic.selectors import Select
 from fakelowp.arithmetic.units import AlignedSum, Chain, ExactSum, LaneSum, PairwiseSum, WidenedSum
-from fakelowp.errors import HostFallbackWarning
+from fakelowp.errors import HostFallbackWarning, UnmatchedRuleWarning
 from fakelowp.kernels import get_num_threads, set_num_threads
 from fakelowp.ops import matmul, mma, round
 
@@ -35,7 +37,10 @@ __all__ = [
     "LaneSum",
     "PairwiseSum",
     "Profile",
+    "Rule",
+    "Select",
     "Session",
+    "UnmatchedRuleWarning",
     "WidenedSum",
     "compare",
     "diff",

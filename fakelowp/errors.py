@@ -17,6 +17,7 @@ __all__ = [
     "NodeTypeError",
     "ProfileError",
     "UnknownNameError",
+    "UnmatchedRuleWarning",
     "Unsupported",
 ]
 
@@ -67,3 +68,7 @@ class NodeTypeError(NodeError, TypeError):
 
 class HostFallbackWarning(UserWarning):
     """Some operators are not emulated, although nobody asked for that."""
+
+
+class UnmatchedRuleWarning(UserWarning):
+    """A profile's rule, or an entry of `keep_fp32`, selects nothing."""

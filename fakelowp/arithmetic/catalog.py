@@ -1,14 +1,17 @@
 """The built-in profiles, and finding a profile by name or path."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
 from fakelowp._messages import unknown
-from fakelowp.arithmetic.devices.gpus import gpu_units
-from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32, Format
+from fakelowp.arithmetic.devices.gpus import GPUS, gpu_units
+from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
 from fakelowp.arithmetic.profile_files import read_profile
-from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.profiles import Dtypes, Profile
 from fakelowp.arithmetic.units import Chain
 from fakelowp.errors import UnknownNameError
 
@@ -48,14 +51,50 @@ PROFILES |= {
 }
 
 
-def _storage(input: Format) -> Format:
-    return BF16 if input.bits <= 8 else FP32 if input == TF32 else input
+# The longest chain in a sum: it drifts by about 1e-5 of the total, far below a 16-bit step.
+_SUM_BLOCK = 1024
+
+PROFILES["ieee"] = Profile(
+    "ieee",
+    FP32,
+    Chain(FP32),
+    dtypes="declared",
+    sum_block=_SUM_BLOCK,
+    evidence="A definition, for every operator.",
+)
 
 
-PROFILES |= {
-    name: Profile(name, _storage(unit.input), unit, evidence=evidence)
-    for name, unit, evidence in gpu_units()
-}
+_GPU_UNITS = list(gpu_units())
+
+
+def _gpu_profiles(gpu: str) -> Iterator[Profile]:
+    """The GPU as models use it, and then one profile per format that a model can be cast to."""
+    rows = [row for row in _GPU_UNITS if row[0].startswith(f"{gpu}-")]
+    units = {unit.input: unit for _, unit, _ in rows if unit.input != FP32}
+    yield replace(
+        PROFILES["ieee"],
+        name=gpu,
+        units=tuple(units.items()),
+        evidence=f"Each matrix unit has the evidence of {gpu}-<format>; the rest is a definition.",
+    )
+    for name, unit, evidence in rows:
+        if unit.input.bits <= 8:  # Tensors stay in 16 bits, and become narrow only as operands.
+            storage, others = BF16, {FP16: unit}
+        else:
+            storage = FP32 if unit.input == TF32 else unit.input
+            others = {half: units[half] for half in {FP16, BF16} - {storage} if half in units}
+        yield Profile(name, storage, unit, units=tuple(others.items()), evidence=evidence)
+
+
+PROFILES |= {profile.name: profile for gpu in GPUS for profile in _gpu_profiles(gpu)}
+
+_WITH_TF32 = "+tf32"
+
+
+def declared_twin(profile: Profile) -> str:
+    """The name of the built-in profile that runs a model as declared on the same device."""
+    gpu = profile.name.partition("-")[0]
+    return gpu if gpu in GPUS else "ieee"
 
 
 def get_profile(name_or_toml_path: ProfileLike) -> Profile:
@@ -65,6 +104,8 @@ def get_profile(name_or_toml_path: ProfileLike) -> Profile:
         return wanted
     if isinstance(wanted, str) and wanted.lower() in PROFILES:
         return PROFILES[wanted.lower()]
+    if isinstance(wanted, str) and wanted.lower().endswith(_WITH_TF32):
+        return _with_tf32(wanted.lower().removesuffix(_WITH_TF32))
     if not isinstance(wanted, str | os.PathLike):
         raise TypeError(f"profile must be a name, a TOML file's path or a Profile, not {wanted!r}")
     path = Path(wanted)
@@ -76,3 +117,21 @@ def get_profile(name_or_toml_path: ProfileLike) -> Profile:
             " `fakelowp profiles` lists them all"
         )
     raise unknown("profile", str(wanted), [*PROFILES, "the path of a .toml file"])
+
+
+@cache
+def _with_tf32(gpu: str) -> Profile:
+    capable = [name for name in GPUS if TF32 in dict(PROFILES[name].units)]
+    if gpu not in capable:
+        raise unknown("GPU with tf32:", gpu, capable)
+    return replace(PROFILES[gpu], name=gpu + _WITH_TF32, tf32=True)
+
+
+def in_float32(profile: Profile) -> Profile:
+    """Plain float32 arithmetic, for nodes beside those that run under `profile`."""
+    return _float32(profile.dtypes, profile.legacy)
+
+
+@cache
+def _float32(dtypes: Dtypes, legacy: bool) -> Profile:
+    return replace(PROFILES["fp32"], dtypes=dtypes, legacy=legacy)

@@ -26,18 +26,18 @@ class Format:
     mantissa_bits: int
     _: KW_ONLY
     specials: Specials = "ieee"
-    bias: int = 0
+    bias: int = None  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         check_integer(self, "exponent_bits", 2, 8)
         check_integer(self, "mantissa_bits", 1, 23)
         check_choice(self, "specials", get_args(Specials))
+        settle(self, "bias", self._usual_bias if self.bias is None else self.bias)
         check_integer(self, "bias", 0, 128)
-        settle(self, "bias", self.bias or self._usual_bias)
         if self.min_exponent < -126 or not 0 <= self.max_exponent <= 127:
             raise ValueError(
                 f"{self.name} has exponents {self.min_exponent} to {self.max_exponent}; they must"
-                " include 0 and lie within float32's, -126 to 127"
+                " reach 0 and lie within float32's, -126 to 127"
             )
 
     @property
@@ -48,8 +48,8 @@ class Format:
     def name(self) -> str:
         if self in _NAMES:
             return _NAMES[self]
-        specials = f", specials={self.specials!r}" * (self.specials != "ieee")
-        bias = f", bias={self.bias}" * (self.bias != self._usual_bias)
+        specials = "" if self.specials == "ieee" else f", specials={self.specials!r}"
+        bias = "" if self.bias == self._usual_bias else f", bias={self.bias}"
         return f"Format({self.exponent_bits}, {self.mantissa_bits}{specials}{bias})"
 
     @property
@@ -146,6 +146,9 @@ def check_format(record: object, field: str) -> None:
         settle(record, field, get_format(value))
     except ValueError as error:
         raise ValueError(f"{field}: {error}") from None
+
+
+HALF_DTYPES = frozenset([np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)])
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

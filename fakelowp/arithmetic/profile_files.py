@@ -1,27 +1,36 @@
 """Profiles as TOML, the one form in which files and offloaded models store them."""
 
-import codecs
 import dataclasses
 import json
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+
+import tomli_w
 
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.formats import FORMATS, Format
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.units import FAMILY_NAMES, UNIT_FAMILIES
+from fakelowp.arithmetic.rules import Rule
+from fakelowp.arithmetic.selectors import Select
+from fakelowp.arithmetic.units import FAMILY_NAMES, UNIT_FAMILIES, Unit
 from fakelowp.errors import ProfileError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_FILE_BYTES = 1 << 16
+_SINCE_VERSION_2 = "dtypes", "units", "tf32", "tf32_rounding", "rules", "sum_block", "legacy"
 
 _Record = TypeVar("_Record")
 
 _EXPLANATIONS = {
-    "storage": "operators round their inputs and outputs to this format",
+    "storage": "the format that a float32 model is cast to",
+    "dtypes": "declared, storage, or auto: declared if the graph has 16-bit floats",
+    "tf32": "float32 products take units.tf32",
+    "tf32_rounding": "nearest_even, nearest_away or toward_zero",
     "saturate": "overflow gives the largest value",
     "saturate_constants": "a graph's finite constants do so in any case",
+    "sum_block": "longer sums add blocks of this many terms; 0 is never",
     "split_k": "contiguous parts of k, added in order in float32",
     "split_k_tile": "parts are whole tiles of this many k; 0 is the unit's block",
     "promotion_interval": "restart the sum after this many k; 0 is never",
@@ -30,31 +39,34 @@ _EXPLANATIONS = {
 
 
 def profile_to_toml(profile: Profile, explained: bool = False) -> str:
-    settings = {"format_version": FORMAT_VERSION, **_fields(profile)}
-    unit = _fields(settings.pop("unit"))
-    lines = _assignments(settings, _EXPLANATIONS if explained else {})
-    return "\n".join([*lines, "", "[unit]", *_assignments(unit, {}), ""])
+    """Fields that have their defaults are left out, unless they are to be `explained`."""
+    comments = _EXPLANATIONS if explained else {}
+    table = _table(profile)
+    table |= {key: _plain(getattr(profile, key)) for key in comments}
+    if profile.units:
+        table["units"] = {format.name: _table(unit) for format, unit in profile.units}
+    in_order = {f.name: table[f.name] for f in dataclasses.fields(profile) if f.name in table}
+    text = tomli_w.dumps({"format_version": FORMAT_VERSION, **in_order})
+    for key, comment in comments.items():
+        line = tomli_w.dumps({key: table[key]})
+        text = text.replace(f"\n{line}", f"\n{line.rstrip()}  # {comment}\n", 1)
+    return text
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    family = {"family": FAMILY_NAMES[type(record)]} if type(record) in FAMILY_NAMES else {}
-    return family | {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
+def _table(record: Any) -> dict[str, Any]:
+    table = {"family": FAMILY_NAMES[type(record)]} if type(record) in FAMILY_NAMES else {}
+    for field in dataclasses.fields(record):
+        if (value := getattr(record, field.name)) != field.default:
+            table[field.name] = _plain(value)
+    return table
 
 
-def _assignments(table: dict[str, Any], comments: dict[str, str]) -> list[str]:
-    return [
-        f"{key} = {_literal(value)}" + (f"  # {comments[key]}" if key in comments else "")
-        for key, value in table.items()
-        if value is not None
-    ]
-
-
-def _literal(value: Any) -> str:
+def _plain(value: Any) -> Any:
     if isinstance(value, Format) and value.name in FORMATS:
-        value = value.name
-    if dataclasses.is_dataclass(value):
-        return f"{{ {', '.join(_assignments(_fields(value), {}))} }}"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+        return value.name
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return _table(value) if dataclasses.is_dataclass(value) else value
 
 
 def read_profile(path: Path) -> Profile:
@@ -63,8 +75,7 @@ def read_profile(path: Path) -> Profile:
     try:
         if len(raw) > MAX_FILE_BYTES:
             raise ProfileError(f"a profile is at most {MAX_FILE_BYTES} bytes long")
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return profile_from_toml(raw.decode("utf-16" if utf16 else "utf-8-sig"), path.stem)
+        return profile_from_toml(raw.decode(json.detect_encoding(raw)), path.stem)
     except UnicodeDecodeError as error:
         raise ProfileError(f"profile {path}: not text ({error.reason}); save it as UTF-8") from None
     except ValueError as error:
@@ -75,19 +86,40 @@ def profile_from_toml(text: str, default_name: str = "custom") -> Profile:
     try:
         table = _lowered(tomllib.loads(text))
         version = table.pop("format_version", None)
-        if type(version) is not int or version != FORMAT_VERSION:
+        if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
             raise ProfileError(
                 f"format_version is {'missing' if version is None else repr(version)};"
-                f" this release of fakelowp reads format_version = {FORMAT_VERSION}"
+                f" this release of fakelowp reads 1 and {FORMAT_VERSION}"
             )
-        return _record(Profile, {"name": default_name} | table)
+        return _record(
+            Profile, {"name": default_name} | (_migrated(table) if version == 1 else table)
+        )
     except tomllib.TOMLDecodeError as error:
         raise ProfileError(f"not valid TOML: {error}") from None
     except RecursionError:
         raise ProfileError("tables are nested too deeply") from None
 
 
-def _lowered(table: dict[str, Any]) -> dict[str, Any]:
+def _migrated(table: dict[str, Any]) -> dict[str, Any]:
+    """From format version 1, with the meaning that it was written with."""
+    for key in _SINCE_VERSION_2:
+        if key in table:
+            raise ProfileError(f"the key {key!r} needs format_version = 2")
+    return _without_zero_biases(table) | {"legacy": True}
+
+
+def _without_zero_biases(table: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, an exponent bias of 0 stood for the usual one."""
+    return {
+        key: _without_zero_biases(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+        if not (key.lower() == "bias" and type(value) is int and value == 0)
+    }
+
+
+def _lowered(table: Any) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ProfileError(f"it must be a table, not {table!r}")
     lowered = {key.lower(): value for key, value in table.items()}
     if len(lowered) < len(table):
         twice = next(key for key in lowered if sum(k.lower() == key for k in table) > 1)
@@ -95,30 +127,62 @@ def _lowered(table: dict[str, Any]) -> dict[str, Any]:
     return lowered
 
 
-def _record(kind: type[_Record], table: dict[str, Any]) -> _Record:
+def _record(kind: type[_Record], table: Any) -> _Record:
+    table = _lowered(table)
     fields = {f.name: f for f in dataclasses.fields(kind)}  # type: ignore[arg-type]
     for key in table:
         if key not in fields:
-            raise unknown("key", key, fields)
+            raise ProfileError(unknown("key", key, fields))
     for name, field in fields.items():
         if name not in table and field.default is dataclasses.MISSING:
             raise ProfileError(f"the key {name!r} is missing")
+    values = {key: _inside(key, _READERS.get(key, _format), value) for key, value in table.items()}
     try:
-        return kind(**{key: _nested(key, value) for key, value in table.items()})
-    except TypeError as error:
+        return kind(**values)
+    except (TypeError, ValueError) as error:
         raise ProfileError(str(error)) from None
 
 
-def _nested(key: str, value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    table = _lowered(value)
+def _inside(place: str, read: Callable[[Any], _Record], value: Any) -> _Record:
     try:
-        if key != "unit":
-            return _record(Format, table)
-        family = str(table.pop("family", "")).lower()
-        if family not in UNIT_FAMILIES:
-            raise unknown("family", family, UNIT_FAMILIES)
-        return _record(UNIT_FAMILIES[family], table)
+        return read(value)
     except ValueError as error:
-        raise ProfileError(f"in {key}: {error}") from None
+        raise ProfileError(f"in {place}: {error}") from None
+
+
+def _format(value: Any) -> Any:
+    """Any other table is a format. What is no table is left for the record to check."""
+    return _record(Format, value) if isinstance(value, dict) else value
+
+
+def _unit(value: Any) -> Unit:
+    table = _lowered(value)
+    family = str(table.pop("family", "")).lower()
+    if family not in UNIT_FAMILIES:
+        raise unknown("family", family, UNIT_FAMILIES)
+    return _record(UNIT_FAMILIES[family], table)
+
+
+def _units(value: Any) -> dict[str, Unit]:
+    return {format: _inside(format, _unit, unit) for format, unit in _lowered(value).items()}
+
+
+def _rules(value: Any) -> list[Rule]:
+    if not isinstance(value, list):
+        raise ProfileError("each rule needs the heading [[rules]], with double brackets")
+    return [
+        _inside(f"rule {number}", lambda table: _record(Rule, table), table)
+        for number, table in enumerate(value, 1)
+    ]
+
+
+def _select(value: Any) -> Any:
+    return _record(Select, value) if isinstance(value, dict) else value
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "unit": _unit,
+    "units": _units,
+    "rules": _rules,
+    "where": _select,
+}

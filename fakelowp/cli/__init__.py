@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
@@ -37,9 +38,14 @@ def _root(
         raise typer.Exit
 
 
+def _format_warning(message: object, *where: object, **more: object) -> str:
+    return f"warning: {printable(one_line(message))}\n"
+
+
 def _set_up_the_process() -> None:
     """Neither a closed pipe nor a narrow encoding may look like a verdict."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    warnings.formatwarning = _format_warning
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

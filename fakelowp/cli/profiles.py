@@ -20,5 +20,8 @@ def profiles(
     else:
         print_table(
             ["profile", "storage", "evidence"],
-            [(p.name, p.storage, p.evidence) for p in PROFILES.values()],
+            [
+                (p.name, "as declared" if p.dtypes == "declared" else p.storage, p.evidence)
+                for p in PROFILES.values()
+            ],
         )

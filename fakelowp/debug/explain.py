@@ -10,16 +10,17 @@ import numpy as np
 
 from fakelowp._batches import Feeds
 from fakelowp._messages import unknown
-from fakelowp._types import ArrayLike
+from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.conversions import TO_FP32
+from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.debug.analysis.paired_run import open_run
 from fakelowp.debug.diff.diffing import baseline_inputs
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.graph.nodes import attributes_of, constant_of, name_of
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.ops.api.arrays import to_floats
+from fakelowp.ops.api.arrays import product_numerics, to_floats
 from fakelowp.ops.core.context import Context, matmul_shape
 
 _STEPS_SHOWN = 24
@@ -65,14 +66,18 @@ def _exactly(x: float) -> Fraction | float:
     return Fraction(x) if math.isfinite(x) else x
 
 
-@ieee_defaults
 def explain(
     a: ArrayLike, b: ArrayLike, index: Sequence[int] = (), *, profile: ProfileLike = DEFAULT_PROFILE
 ) -> Explanation:
     """How `fl.matmul(a, b, profile=profile)[index]` comes about."""
-    chosen, a, b = get_profile(profile), to_floats(a, "a"), to_floats(b, "b")
+    left, right = to_floats(a, "a"), to_floats(b, "b")
+    return _explained(left, right, index, product_numerics(get_profile(profile), a, b))
+
+
+@ieee_defaults
+def _explained(a: Array, b: Array, index: Sequence[int], numerics: Numerics) -> Explanation:
     shape, place = matmul_shape(a.shape, b.shape), tuple(index)
-    if chosen.cuts_k:
+    if numerics.cuts_k:
         raise ValueError(
             "explain follows one unbroken chain;"
             " use the profile without split_k and promotion_interval"
@@ -82,17 +87,19 @@ def explain(
     rows = a if a.ndim == 1 or b.ndim == 1 else a[..., :, None, :]
     columns = b if b.ndim == 1 else b.mT if a.ndim == 1 else b.mT[..., None, :, :]
     row, column = (
-        reference.round(np.broadcast_to(x, (*shape, a.shape[-1]))[place], to)
-        for x, to in zip((rows, columns), chosen.to_operands, strict=True)
+        reference.round(
+            np.broadcast_to(x, (*shape, a.shape[-1]))[place], to, numerics.operand_rounding
+        )
+        for x, to in zip((rows, columns), numerics.operands, strict=True)
     )
 
     steps, total, exact = [], np.zeros((1, 1), np.float32), _exactly(0)
-    for k in range(0, len(row), chosen.unit.block):
-        left, right = row[k : k + chosen.unit.block], column[k : k + chosen.unit.block]
+    for k in range(0, len(row), numerics.unit.block):
+        left, right = row[k : k + numerics.unit.block], column[k : k + numerics.unit.block]
         added = sum(map(_exactly, np.multiply(left, right, dtype=np.float64).tolist()))
         before = total.item()
         total = reference.dot(
-            left[None], right[:, None], total, chosen.unit, chosen.to_operands, TO_FP32
+            left[None], right[:, None], total, numerics.unit, numerics.operands, TO_FP32
         )
         exact += added
         steps.append(
@@ -104,7 +111,7 @@ def explain(
                 float(_exactly(before) + added - _exactly(total.item())),
             )
         )
-    return Explanation(steps, float(exact), Context(reference, chosen).store(total).item())
+    return Explanation(steps, float(exact), Context(reference, numerics).store(total).item())
 
 
 def explain_node(
@@ -123,7 +130,7 @@ def explain_node(
         x.mT if attributes.get(f"trans{side}") else x
         for x, side in zip(operands, "AB", strict=True)
     )
-    story = explain(a, b, index, profile=run.settings.profile)
+    story = _explained(to_floats(a, "A"), to_floats(b, "B"), index, stage.numerics)
     if stage.node.op_type == "MatMul":
         return story
     return replace(story, remarks=["this is the Gemm's product alone, before alpha and the bias"])

@@ -13,8 +13,8 @@ from fakelowp._messages import one_line, unknown
 from fakelowp._types import Array
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.io.loading import load_model
-from fakelowp.graph.nodes import operator_objection
-from fakelowp.graph.passes.shape_arithmetic import mark_shape_arithmetic
+from fakelowp.graph.nodes import declares_16_bits, operator_objection
+from fakelowp.graph.passes.exactness import mark_exact_nodes
 from fakelowp.graph.runtime.compiler import compile_nodes
 from fakelowp.kernels import KERNEL_NAMES, get_kernels
 
@@ -55,8 +55,14 @@ class KernelBackend:
 
     def compile(self, model: onnx.ModelProto, profile: Profile) -> Runner:
         graph = load_model(model).graph
-        mark_shape_arithmetic(graph)
+        profile = profile.for_graph(declares_16_bits(graph))
+        mark_exact_nodes(graph, [profile])
         return compile_nodes(graph, graph.outputs, get_kernels(self.name), profile)
+
+
+def is_built_in(backend: Backend) -> bool:
+    """Whether it takes our own graph, weights and rules as they are, without a ModelProto."""
+    return isinstance(backend, KernelBackend)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.catalog import call, domain_of
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import DOMAIN
@@ -55,7 +58,12 @@ class Builder(Protocol):
 
 
 class Eager(NamedTuple):
-    ctx: Context
+    kernels: Kernels
+    profile: Profile
+
+    @property
+    def ctx(self) -> Context:
+        return Context(self.kernels, self.profile.resolve())
 
     def op(
         self,
@@ -65,7 +73,7 @@ class Eager(NamedTuple):
         specs: Sequence[Spec] = (),
         **attributes: Any,
     ) -> Value:
-        results = call(self.ctx, op_type, *inputs, outputs=outputs, **attributes)
+        results = call(self.kernels, self.profile, NodeLabels(op_type), inputs, attributes, outputs)
         return results[0] if outputs == 1 else results[:outputs]
 
 

@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from fakelowp._messages import one_line
 from fakelowp._types import Array
+from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import ModelError
+from fakelowp.ops.core.binding import FLOAT64_OBJECTION, lacks_float64
 from fakelowp.ops.core.catalog import find_operator
 from fakelowp.ops.core.registry import Operator
 
-# Node metadata from a front end: the module that the node came from.
-MODULE_PATH = "fakelowp.module"
-
+_16_BIT_DTYPES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 _UNSUPPORTED_DTYPES = {ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128}
 
 
@@ -75,7 +75,39 @@ def operator_of(node: ir.Node) -> Operator | None:
     return find_operator(node.domain, node.op_type, opsets.get(node.domain))
 
 
-def operator_objection(node: ir.Node) -> str | None:
+def moves_data(node: ir.Node) -> bool:
+    operator = operator_of(node)
+    return operator is not None and operator.moves and not operator.computes(attributes_of(node))
+
+
+def dtype_of(value: ir.Value) -> np.dtype[Any] | None:
+    """None if it is unknown, or the value is no tensor."""
+    if value.const_value is not None:
+        return value.const_value.dtype.numpy()
+    is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
+    return value.dtype.numpy() if is_tensor and value.dtype else None
+
+
+def input_dtypes(node: ir.Node) -> list[np.dtype[Any] | None]:
+    return [None if value is None else dtype_of(value) for value in node.inputs]
+
+
+def is_16_bits(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype in _16_BIT_DTYPES
+
+
+def declares_16_bits(nodes: Iterable[ir.Node]) -> bool:
+    """Whether these nodes, or their subgraphs, read or make any float16 or bfloat16 tensor."""
+    for node in nodes:
+        cast_to = node.attributes.get_int("to") if node.op_type == "Cast" else None
+        if cast_to in _16_BIT_DTYPES or any(map(declares_16_bits, subgraphs(node))):
+            return True
+        if any(value is not None and is_16_bits(value) for value in (*node.inputs, *node.outputs)):
+            return True
+    return False
+
+
+def operator_objection(node: ir.Node, profile: Profile | None = None) -> str | None:
     """Why fakelowp's own operators cannot run the node, if they cannot."""
     operator = operator_of(node)
     if operator is None:
@@ -85,4 +117,8 @@ def operator_objection(node: ir.Node) -> str | None:
             continue
         if not isinstance(value.type, ir.TensorType) or value.dtype in _UNSUPPORTED_DTYPES:
             return f"the type of {value.name!r}, {value.type}, is not implemented"
-    return operator.objection(attributes_of(node))
+    attributes = attributes_of(node)
+    as_declared = profile is not None and profile.dtypes == "declared"
+    if as_declared and lacks_float64(operator, attributes, input_dtypes(node)):
+        return FLOAT64_OBJECTION
+    return operator.objection(attributes)

@@ -1,12 +1,10 @@
 """Wraps the supported regions of a model in Onnxifi nodes."""
 
-import warnings
-from collections.abc import Iterable
-
 import onnx
 import onnx_ir as ir
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
+from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.graph.backends import BackendLike, get_backend, remember
 from fakelowp.graph.io import onnxifi
 from fakelowp.graph.io.loading import load_model
@@ -20,20 +18,19 @@ def offload(
     *,
     profile: ProfileLike = DEFAULT_PROFILE,
     backend: BackendLike = "native",
-    block_list: Iterable[str] = (),
-    keep_fp32: Iterable[str] = (),
+    block_list: Selectors = (),
+    keep_fp32: Selectors = (),
     strict: bool = False,
 ) -> onnx.ModelProto:
     """A new model in which each maximal region that `backend` supports is one Onnxifi node.
 
-    `block_list` and `keep_fp32` take node names or operator types. Blocked and unsupported nodes
+    `block_list` and `keep_fp32` take selectors (see `fl.Select`). Blocked and unsupported nodes
     stay outside, to run on the host; the model's metadata `fakelowp.host_nodes` lists them, and
     `strict` makes any an error. Kept nodes compute in float32 inside their region.
     """
     loaded, backend = load_model(model), get_backend(backend)
     placement = place(loaded, profile, backend, block_list=block_list, keep_fp32=keep_fp32)
-    if warning := announce(placement, strict):
-        warnings.warn(warning, stacklevel=2)
+    announce(placement, strict)
     remember(backend)
 
     regions = partition(placement.targets)
@@ -45,7 +42,7 @@ def offload(
         name = f"Onnxifi_{index}"
         body = ir.GraphView(region.inputs, region.outputs, nodes=region.nodes, name=name)
         kept = [node.name or "" for node in region.nodes if node in placement.keep_fp32]
-        nodes.append(onnxifi.make_node(name, body, region.target.profile, backend.name, kept))
+        nodes.append(onnxifi.make_node(name, body, region.target.asked, backend.name, kept))
 
     onnxifi.record_host_nodes(loaded, placement.host_reasons)
     graph = loaded.graph

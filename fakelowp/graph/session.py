@@ -1,11 +1,11 @@
 """Runs a model: its regions on their backends, the rest on the host."""
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from fakelowp._messages import unknown
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import ProfileLike
+from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.graph.backends import BackendLike
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.model_files import ModelLike
@@ -19,9 +19,10 @@ class Session:
     """A compiled model. A plain model is offloaded first.
 
     For `profile` and `backend`, None means what an Onnxifi node stores, else the default; any other
-    value overrides that, as does a non-empty `keep_fp32`. `host_nodes` lists what is not emulated,
-    and `fp32_nodes` what is kept in float32 inside a region. `offloaded` says whether
-    any node runs on a backend. Threads may share a Session.
+    value overrides that, as does a non-empty `keep_fp32`, which takes selectors (see `fl.Select`).
+    `host_nodes` lists what is not emulated, `fp32_nodes` what is kept in float32 inside a region,
+    and `unmatched_rules` the profile's rules that select no node. `offloaded` says whether any node
+    runs on a backend. Threads may share a Session.
     """
 
     def __init__(
@@ -30,13 +31,12 @@ class Session:
         *,
         profile: ProfileLike | None = None,
         backend: BackendLike | None = None,
-        keep_fp32: Iterable[str] = (),
+        keep_fp32: Selectors = (),
         strict: bool = False,
     ) -> None:
         loaded = load_model(model)
         placement = place(loaded, profile, backend, keep_fp32=keep_fp32, as_stored=True)
-        if warning := announce(placement, strict):
-            warnings.warn(warning, stacklevel=2)
+        announce(placement, strict)
         self._inputs = [describe_input(value) for value in loaded.graph.inputs]
         self._program = build_program(loaded, placement, backend)
         self.input_names = tuple(map(name_of, loaded.graph.inputs))
@@ -44,6 +44,7 @@ class Session:
         self._positions = {name: index for index, name in enumerate(self.output_names)}
         self.offloaded = any(placement.targets.values())
         self.host_nodes = placement.host_nodes
+        self.unmatched_rules = tuple(map(str, placement.unmatched_rules))
         self.fp32_nodes = tuple(n.name or "" for n in placement.targets if n in placement.keep_fp32)
 
     def run(

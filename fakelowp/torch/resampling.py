@@ -2,8 +2,8 @@
 
 from fakelowp._types import ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
-from fakelowp.ops.api.arrays import like, to_floats
-from fakelowp.ops.api.layers import run_operator
+from fakelowp.ops.api.arrays import like
+from fakelowp.ops.api.layers import as_operands, run_operator
 
 
 def resample(
@@ -17,5 +17,5 @@ def resample(
 
     Outside the image lie zeros. The coordinates are not rounded, and there is no gradient.
     """
-    operands = to_floats(data, "data"), to_floats(warp, "warp")
+    operands = as_operands(profile, data=data, warp=warp)
     return like(run_operator("Resample", profile, backend, *operands), data, warp)

@@ -37,7 +37,7 @@ def test_files_as_editors_save_them(encoding, tmp_path):
         ('storage = "fp16"', 'storage = "fp16"\nStorage = "bf16"', "'storage' is given twice"),
         ("[unit]", 'saturate = "yes"\n[unit]', "saturate must be a bool"),
         ('"chain"', '"chian"', "unknown family"),
-        ("= 1", "= 2", "format_version is 2"),
+        ("= 1", "= 3", "format_version is 3"),
         ("[unit]", "[unit", "not valid TOML"),
         ("[unit]", "x = " + "[" * 5000, "nested too deeply|not valid TOML"),
         ("[unit]", "#" * 70000, "at most 65536 bytes"),

@@ -66,7 +66,7 @@ def test_a_model_that_declares_float16_has_a_float32_baseline(tmp_path):
     assert blamed(result) == [("square", "overflow")]
     result.findings[0].save(tmp_path / "square.golden")
     assert np.isinf(Golden.load(tmp_path / "square.golden").outputs["square"]).all()
-    assert "declares 16-bit tensors" in str(fl.tune(model, feeds))
+    assert fl.tune(model, feeds).keep_fp32 == ["square", "mean", "root"]
     assert fl.diff(model, {"x": np.float16([1, 2, 3])}).ok
 
 

@@ -19,13 +19,14 @@ from fakelowp.testing.generate.samples import cancelling_operands
 
 FOLDER = Path(__file__).parent
 MOST_VALUES = 100
+CAST_PROFILES = [name for name, profile in PROFILES.items() if profile.dtypes == "auto"]
 
 
 def wanted():
     for (_, name), (operator, *_) in OPERATORS.items():
         profiles = ["fp16-acc32"] + ["fp32", "bf16-acc32"] * (not operator.moves)
         profiles += ["nnpi"] * bool(operator.variants)
-        for profile in PROFILES if name == "MatMul" else profiles:
+        for profile in CAST_PROFILES if name == "MatMul" else profiles:
             yield name, profile, FOLDER / profile / f"{name}.golden"
 
 

@@ -34,7 +34,12 @@ Dims = Annotated[
 Seed = Annotated[int, Option(min=0, help="The seed of generated inputs.")]
 KeepFp32 = Annotated[
     list[str] | None,
-    Option("--keep-fp32", metavar="NODE", help="A node name or operator type to keep in float32."),
+    Option(
+        "--keep-fp32",
+        metavar="SELECTOR",
+        help="What to keep in float32: a node, an operator, a module, or"
+        " conditions such as op=MatMul,module=*.mlp.",
+    ),
 ]
 
 

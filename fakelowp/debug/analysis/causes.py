@@ -9,16 +9,16 @@ import onnx_ir as ir
 
 from fakelowp._messages import one_line
 from fakelowp._types import Array
+from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP32, Format, is_float
 from fakelowp.debug.analysis.measures import (
     as_floats,
-    coarsest_step,
     is_numeric,
     largest_magnitude,
     relative_error,
 )
-from fakelowp.debug.analysis.paired_run import Settings, Stage, Values
-from fakelowp.graph.backends import KernelBackend
+from fakelowp.debug.analysis.paired_run import PairedRun
+from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.graph.nodes import constant_of, describe, name_of, operator_of
 from fakelowp.kernels import native
 from fakelowp.testing.compare.comparison import compare
@@ -27,8 +27,6 @@ Cause = Literal["overflow", "underflow", "cancellation", "accumulation", "roundi
 
 _ORDINARY_STEPS = 4  # What rounding a node's inputs and result can cost without any amplification.
 _CANCELLED_STEPS, _CANCELLED_SHARE = 16, 0.25
-_SUMS = {"Add", "Mean", "ReduceMean", "ReduceSum", "Sub", "Sum"}
-_WHOLE = {"Cast", "Ceil", "Floor", "Round"}
 
 
 class Suspect(NamedTuple):
@@ -44,19 +42,15 @@ class Suspect(NamedTuple):
 class CauseFinder:
     """Sees the stages in order. Its public members are those of a Survey."""
 
-    def __init__(self, settings: Settings, thorough: bool) -> None:
+    def __init__(self, run: PairedRun, thorough: bool) -> None:
         self.suspects: list[Suspect] = []
         self.unstorable: set[str] = set()
         self.sensitivity: dict[str, float] = {}
         self.remarks: list[str] = []
-        self._settings, self._thorough = settings, thorough
-        self._profile = settings.profile
-        self._format = settings.profile.storage
-        self._rounds = settings.profile != settings.baseline
+        self._baseline, self._thorough = run.baseline, thorough
+        self._usual_format = run.format
+        self._rounds = not run.same_arithmetic
         self._range_checked: set[str] = set()
-
-    def is_foreign(self, stage: Stage) -> bool:
-        return bool(stage.region.target) and not isinstance(self._settings.backend, KernelBackend)
 
     def inspect(self, stage: Stage, inputs: Values, wanted: Values, largest: float) -> float:
         """Returns the stage's own error. `largest` is the largest magnitude among `wanted`."""
@@ -70,52 +64,60 @@ class CauseFinder:
         floats = {name: as_floats(x) for name, x in wanted.items() if is_float(x.dtype)}
         if stage.moves and victim:
             self.unstorable.update(floats)
-        if not wanted or (stage.moves and not self.is_foreign(stage)):
+        if not wanted or (stage.moves and not stage.foreign):
             return 0
 
         try:
             alone = stage.tested.execute(inputs)
-        except ValueError as error:
-            if self.is_foreign(stage):
+        except ValueError as error:  # A backend of the user's may raise any.
+            if stage.foreign:
                 self._suspect(stage, "mismatch", one_line(error))
             return math.inf
         own = relative_error(alone, wanted)
-        if self.is_foreign(stage) and (mismatch := self._mismatch(stage, inputs, alone)):
+        if stage.foreign and (mismatch := self._mismatch(stage, inputs, alone)):
             self._suspect(stage, "mismatch", mismatch)
             return own
         if stage.moves or not self._rounds:
             return own
 
-        self.sensitivity[stage.name] = own / self._format.eps
+        step = self._step(stage)
+        self.sensitivity[stage.name] = own / step
         if own == math.inf:
             self._check_baseline(stage, floats, alone)
         harms = [
-            self._out_of_range(name, x, largest if len(wanted) == 1 else largest_magnitude(x))
-            for name, x in floats.items()
+            self._out_of_range(
+                stage, value, x, largest if len(wanted) == 1 else largest_magnitude(x)
+            )
+            for value in stage.region.outputs
+            if (x := floats.get(name_of(value))) is not None
         ]
         if not victim and (harm := next(filter(None, harms), None)):
             self._suspect(stage, *harm)
             if harm[0] == "overflow":
                 return own
-        may_cancel = self._thorough and stage.node.op_type in _SUMS
-        if own <= _ORDINARY_STEPS * self._format.eps and not may_cancel:
+        may_cancel = self._thorough and _adds(stage.node)
+        if own <= _ORDINARY_STEPS * step and not may_cancel:
             return own
         return self._amplified(stage, inputs, floats, alone, victim, own)
+
+    def _step(self, stage: Stage) -> float:
+        """A node that works in float32 is measured in the steps of the model around it."""
+        return max(stage.format.eps, self._usual_format.eps)
 
     def _suspect(self, stage: Stage, cause: Cause, values: str) -> None:
         self.suspects.append(Suspect(stage.name, cause, values))
 
     def _mismatch(self, stage: Stage, inputs: Values, alone: Values) -> str | None:
-        step = stage.natively(self._profile)
+        step = stage.natively(stage.profile)
         for name, x in step.execute(inputs).items() if step else ():
             if x.shape != alone[name].shape:
                 return f"the shape {alone[name].shape} instead of {x.shape}"
-            if not (comparison := compare(alone[name], x, format=self._format)):
+            if not (comparison := compare(alone[name], x, format=stage.format)):
                 return str(comparison).splitlines()[1].strip()
         return None
 
     def _check_baseline(self, stage: Stage, wanted: Values, alone: Values) -> None:
-        baseline = self._settings.baseline
+        baseline = self._baseline
         if self.remarks or baseline.storage == FP32:
             return
         if any((np.isinf(x) & np.isfinite(as_floats(alone[n]))).any() for n, x in wanted.items()):
@@ -134,11 +136,18 @@ class CauseFinder:
             if steers or not is_numeric(x) or not is_float(x.dtype):
                 continue
             self._range_checked.add(name)
-            if harm := self._out_of_range(name, as_floats(x), largest_magnitude(as_floats(x))):
+            if harm := self._out_of_range(
+                stage, value, as_floats(x), largest_magnitude(as_floats(x))
+            ):
                 self.suspects.append(Suspect(stage.name, *harm, name))
 
-    def _out_of_range(self, name: str, x: Array, largest: float) -> tuple[Cause, str] | None:
-        format = self._format
+    def _out_of_range(
+        self, stage: Stage, value: ir.Value, x: Array, largest: float
+    ) -> tuple[Cause, str] | None:
+        name, format = name_of(value), stage.format_of(value)
+        if format == FP32 and x.dtype == np.float32:
+            self._range_checked.discard(name)  # A later reader may still round it.
+            return None
         if largest > format.max:
             self.unstorable.add(name)
             beyond = np.isfinite(x) & (np.abs(x) > format.max)
@@ -157,7 +166,10 @@ class CauseFinder:
         self, stage: Stage, inputs: Values, wanted: Values, alone: Values, victim: bool, own: float
     ) -> float:
         """Tells what the node itself did from what the rounding of its inputs did."""
-        rounded = {name: self._rounded(inputs[name]) for name in map(name_of, stage.region.feeds)}
+        rounded = {
+            name_of(value): _rounded(inputs[name_of(value)], stage, value)
+            for value in stage.region.feeds
+        }
         exact = stage.baseline.execute(rounded)
         proper = relative_error(alone, {name: exact[name] for name in wanted})
         operands = list(self._operands(stage, inputs))
@@ -171,12 +183,14 @@ class CauseFinder:
             overflowed = (~np.isfinite(y) & np.isfinite(as_floats(exact[name]))).any()
             if overflowed or any(largest_magnitude(z) > format.max for z, format in operands):
                 self._suspect(stage, "overflow", f"inside the operator, {detail}")
-            elif operands and proper > _ORDINARY_STEPS * coarsest_step(self._profile):
+            elif operands and proper > _ORDINARY_STEPS * max(
+                self._step(stage), *(f.eps for _, f in operands)
+            ):
                 if faded := next((f for z, f in operands if _mostly_subnormal(z, f)), None):
                     self._suspect(stage, "underflow", f"an operand fades in {faded}; {detail}")
                 else:
                     self._suspect(stage, "accumulation", detail)
-            elif self._cancels(stage.node, gaps, x, own):
+            elif self._cancels(stage, gaps, x, own):
                 self._suspect(stage, "cancellation", detail)
                 return own
         return proper
@@ -184,19 +198,26 @@ class CauseFinder:
     def _operands(self, stage: Stage, inputs: Values) -> Iterator[tuple[Array, Format]]:
         operator, given = operator_of(stage.node), stage.node.inputs
         positions = operator.operands if operator else ()
-        for position, format in zip(positions, self._profile.unit.inputs, strict=False):
+        for position, format in zip(positions, stage.numerics.unit.inputs, strict=False):
             if position < len(given) and (value := given[position]) is not None:
                 yield as_floats(_value_of(value, inputs)), format
 
-    def _cancels(self, node: ir.Node, gaps: Array, x: Array, own: float) -> bool:
-        limit = _CANCELLED_STEPS * self._format.eps
-        if node.op_type not in _SUMS or _takes_a_fraction(node):
+    def _cancels(self, stage: Stage, gaps: Array, x: Array, own: float) -> bool:
+        limit = _CANCELLED_STEPS * self._step(stage)
+        if not _adds(stage.node) or _takes_a_fraction(stage.node):
             return False
         return own > limit or bool((gaps > limit * np.abs(x)).mean() >= _CANCELLED_SHARE)
 
-    def _rounded(self, x: Array) -> Array:
-        is_single = is_numeric(x) and x.dtype == np.float32
-        return native.round(x, self._profile.to_storage) if is_single else x
+
+def _rounded(x: Array, stage: Stage, value: ir.Value) -> Array:
+    if not is_numeric(x) or x.dtype != np.float32:
+        return x
+    return native.round(x, Conversion(stage.format_of(value), stage.profile.saturate))
+
+
+def _adds(node: ir.Node) -> bool:
+    operator = operator_of(node)
+    return operator is not None and operator.adds
 
 
 def _value_of(value: ir.Value, inputs: Values) -> Array:
@@ -217,6 +238,6 @@ def _count(x: Array, chosen: Array, what: str) -> str:
 def _takes_a_fraction(node: ir.Node, depth: int = 3) -> bool:
     """x - floor(x) is meant to keep the low digits; whoever rounded x lost them."""
     producers = [p for value in node.inputs if value is not None and (p := value.producer())]
-    return depth > 0 and any(
-        p.op_type in _WHOLE or _takes_a_fraction(p, depth - 1) for p in producers
-    )
+    if any(operator and operator.truncates for operator in map(operator_of, producers)):
+        return True
+    return depth > 1 and any(_takes_a_fraction(producer, depth - 1) for producer in producers)

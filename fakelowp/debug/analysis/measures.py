@@ -8,7 +8,6 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.formats import is_float
-from fakelowp.arithmetic.profiles import Profile
 from fakelowp.kernels import native
 
 _STEPS_ALLOWED, _LOOSEST_DEFAULT = 8, 0.25
@@ -83,20 +82,9 @@ class Tolerance(NamedTuple):
         return f"rtol {self.rtol:.3g}, atol {atol}"
 
 
-def coarsest_step(*profiles: Profile) -> float:
-    return max(format.eps for p in profiles for format in (p.storage, *p.unit.inputs))
-
-
-def tolerance_for(
-    profile: Profile, baseline: Profile, rtol: float | None, atol: float | None
-) -> Tolerance:
-    """By default eight steps of the coarsest format; none where the bits should be equal."""
+def tolerance_for(step: float, rtol: float | None, atol: float | None) -> Tolerance:
+    """By default eight times the `step` of the coarsest format, or 0 if bits must agree."""
     for name, value in ("rtol", rtol), ("atol", atol):
         if value is not None and not 0 <= value < math.inf:
             raise ValueError(f"{name} must be a finite number, 0 or more, not {value}")
-    usual = (
-        0
-        if profile == baseline
-        else min(_STEPS_ALLOWED * coarsest_step(profile, baseline), _LOOSEST_DEFAULT)
-    )
-    return Tolerance(usual if rtol is None else rtol, atol)
+    return Tolerance(min(_STEPS_ALLOWED * step, _LOOSEST_DEFAULT) if rtol is None else rtol, atol)

@@ -1,49 +1,32 @@
 """A model compiled twice, node by node: under test, and as the baseline."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from fakelowp._types import Array, ArrayLike
-from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
-from fakelowp.arithmetic.formats import FP32
+from fakelowp._types import ArrayLike
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, PROFILES, ProfileLike, get_profile
+from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.debug.analysis.float32_baseline import as_declared, declares_halves, widened_step
-from fakelowp.graph.backends import (
-    Backend,
-    BackendLike,
-    KernelBackend,
-    get_backend,
-    ignores_profile,
-)
+from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
+from fakelowp.debug.analysis.measures import Tolerance, tolerance_for
+from fakelowp.debug.analysis.stages import Stage, Values
+from fakelowp.graph.backends import Backend, BackendLike, get_backend, ignores_profile, is_built_in
 from fakelowp.graph.io import onnxifi
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.model_files import ModelLike
-from fakelowp.graph.nodes import (
-    constant_of,
-    name_of,
-    operator_objection,
-    operator_of,
-    outside_reads,
-)
+from fakelowp.graph.nodes import constant_of, declares_16_bits, name_of
 from fakelowp.graph.passes.fusions import find_fusions
-from fakelowp.graph.passes.partition import Region
-from fakelowp.graph.passes.placement import Placement, Target, place
-from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
+from fakelowp.graph.passes.placement import Placement, place
+from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.runtime.feeds import checked_feeds, describe_input
-from fakelowp.graph.runtime.program import Program, Step
-from fakelowp.graph.runtime.regions import region_step
-
-Values: TypeAlias = dict[str, Array]
-
-_SELECTING = {
-    "Abs", "Clip", "GlobalMaxPool", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin",
-    "Relu",
-}  # fmt: skip
+from fakelowp.graph.runtime.program import Program
+from fakelowp.graph.runtime.widening import declared
 
 
 class Settings(NamedTuple):
@@ -54,128 +37,65 @@ class Settings(NamedTuple):
     backend: Backend
     baseline: Profile
     # None keeps nothing, whatever an offloaded model stores.
-    keep_fp32: tuple[str, ...] | None = ()
-
-
-@dataclass(eq=False)
-class Stage:
-    """A node, or the nodes that the profile fuses, which cannot be observed apart."""
-
-    run: "PairedRun"
-    nodes: list[ir.Node]
-
-    @property
-    def node(self) -> ir.Node:
-        return self.nodes[-1]
-
-    @property
-    def name(self) -> str:
-        return self.node.name or ""
-
-    @cached_property
-    def region(self) -> Region:
-        outputs = [value for value in self.node.outputs if value.uses() or value.is_graph_output()]
-        return Region(
-            self.run.placement.targets[self.node], self.nodes, outside_reads(self.nodes), outputs
-        )
-
-    @property
-    def reads(self) -> list[str]:
-        return list(map(name_of, self.region.feeds))
-
-    @property
-    def results(self) -> list[str]:
-        return list(map(name_of, self.region.outputs))
-
-    def execute(self, values: Mapping[str, Any]) -> Values:
-        return self.tested.execute(values)
-
-    @cached_property
-    def moves(self) -> bool:
-        operator = operator_of(self.node)
-        return bool(operator and operator.moves and "reduction" not in self.node.attributes)
-
-    @property
-    def exact(self) -> bool:
-        """Its results are among its operands, but for the sign: it adds no rounding of its own."""
-        return self.moves or self.node.op_type in _SELECTING
-
-    @property
-    def emulated(self) -> bool:
-        exempt = self.node in self.run.placement.keep_fp32 or is_shape_arithmetic(self.node)
-        return self.region.target is not None and not exempt
-
-    @property
-    def widens(self) -> bool:
-        """Whether the baseline replaces 16-bit tensors that the model declares."""
-        settings = self.run.settings
-        in_float32 = settings.baseline.storage == FP32 and settings.baseline != settings.profile
-        return in_float32 and self._runs_natively and declares_halves(self.region)
-
-    @cached_property
-    def _runs_natively(self) -> bool:
-        placed = self.region.target and isinstance(self.region.target.backend, KernelBackend)
-        return bool(placed) or not any(map(operator_objection, self.nodes))
-
-    def _compiled(self, target: Target | None) -> Step:
-        region = replace(self.region, target=target)
-        return as_declared(
-            region_step(region, self.run.model, self.run.placement, "native"), region
-        )
-
-    def natively(self, profile: Profile) -> Step | None:
-        runs = self.region.target and self._runs_natively
-        return self._compiled(Target(profile, get_backend("native"))) if runs else None
-
-    def compile_baseline(self) -> Step:
-        profile = self.run.settings.baseline
-        if self.widens:
-            return widened_step(self.region, self.run.model.opset_imports, profile)
-        return self.natively(profile) or self._compiled(None)
-
-    @cached_property
-    def tested(self) -> Step:
-        return self._compiled(self.region.target)
-
-    @cached_property
-    def baseline(self) -> Step:
-        return self.compile_baseline()
-
-    @cached_property
-    def kept(self) -> Step:
-        """What keep_fp32 makes of the stage, which still has its declared dtypes."""
-        if not self.widens:
-            return self.baseline
-        return self.natively(self.run.settings.baseline) or self._compiled(None)
-
-    def release(self) -> None:
-        """Frees the compiled steps, with their packed weights."""
-        for name in "tested", "baseline", "kept":
-            vars(self).pop(name, None)
+    keep_fp32: tuple[Select, ...] | None = ()
 
 
 class PairedRun:
+    """`profile` and `baseline` are those of the settings, settled for the graph."""
+
     def __init__(self, settings: Settings, loaded: ir.Model | None = None) -> None:
         self.settings = settings
         self.model = load_model(settings.model) if loaded is None else loaded
-        for value in self.model.graph.initializers.values():  # Each read of a proto copies it.
+        graph = self.model.graph
+        for value in graph.initializers.values():  # Each read of a proto copies it.
             value.const_value = ir.Tensor(np.asarray(constant_of(value)), name=value.name)
         self.placement = place(
             self.model,
             settings.profile,
             settings.backend,
-            keep_fp32=settings.keep_fp32 or (),
+            keep_fp32=settings.keep_fp32,
             as_stored=True,
         )
-        if settings.keep_fp32 is None:
-            self.placement.keep_fp32.clear()
-        self.stages = [Stage(self, nodes) for nodes in _groups(self.placement, settings.profile)]
-        self.output_names = list(map(name_of, self.model.graph.outputs))
+        has_16_bits = declares_16_bits(graph)
+        self.profile = settings.profile.for_graph(has_16_bits)
+        self.baseline = settings.baseline.for_graph(has_16_bits)
+        is_float32 = settings.baseline.storage == FP32 and settings.baseline.dtypes == "auto"
+        if has_16_bits and is_float32 and not self.same_arithmetic:
+            self.baseline = replace(settings.baseline, dtypes="storage", legacy=False)
+        self.stages = [
+            Stage(self.model, self.placement, self.baseline, nodes)
+            for nodes in _groups(self.placement)
+        ]
+        self.output_names = list(map(name_of, graph.outputs))
         self.program = Program(self.stages, self.output_names)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker process compiles the model for itself."""
         return PairedRun, (self.settings,)
+
+    @property
+    def same_arithmetic(self) -> bool:
+        return self.settings.profile == self.settings.baseline
+
+    @cached_property
+    def format(self) -> Format:
+        """The narrow format that most results are rounded to."""
+        if self.profile.dtypes != "declared":
+            return self.profile.storage
+        counts = Counter(stage.format for stage in self.stages if stage.format != FP32)
+        return max(counts, key=counts.__getitem__, default=FP32)
+
+    def tolerance(self, rtol: float | None, atol: float | None) -> Tolerance:
+        formats = {self.format}
+        for profile in self.profile, self.baseline:
+            if profile.dtypes != "declared":
+                formats |= {profile.storage, *profile.unit.inputs}
+        for stage in self.stages:
+            if stage.emulated and not stage.moves:
+                multiplies = stage.operator and stage.operator.operands
+                formats |= {stage.format, *(stage.numerics.unit.inputs if multiplies else ())}
+        step = 0 if self.same_arithmetic else max(format.eps for format in formats)
+        return tolerance_for(step, rtol, atol)
 
     def start(self, feeds: Mapping[str, ArrayLike]) -> Values:
         values = checked_feeds([describe_input(value) for value in self.model.graph.inputs], feeds)
@@ -188,40 +108,43 @@ class PairedRun:
         results = self.program.views(self.start(feeds), execute)
         return dict(zip(self.output_names, results, strict=True))
 
+    def as_declared(self, values: Values) -> Values:
+        """The outputs among `values`, in the dtypes in which a Session returns them."""
+        return {name_of(v): declared(v, values[name_of(v)]) for v in self.model.graph.outputs}
+
 
 def open_run(
     model: ModelLike,
     profile: ProfileLike | None,
     against: ProfileLike | None,
     backend: BackendLike = "native",
-    keep_fp32: Iterable[str] | None = (),
+    keep_fp32: Selectors | None = (),
 ) -> PairedRun:
     """Fills in the defaults that diff, tune and explain share."""
     loaded, backend = load_model(model), get_backend(backend)
     if profile is None:
         stored = filter(None, map(onnxifi.stored_for, loaded.graph))
         profile = next((s.profile for s in stored), DEFAULT_PROFILE)
+    profile = get_profile(profile)
     if ignores_profile(backend):
         raise ValueError(
             f"{backend.name} ignores the profile, so there is nothing to diff; use verify"
         )
-    if against is None:
-        against = "fp32" if isinstance(backend, KernelBackend) else "reference"
-    baseline = get_profile(profile if against == "reference" else against)
-    names = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
-    kept = None if names is None else tuple(names)
-    return PairedRun(Settings(model, get_profile(profile), backend, baseline, kept), loaded)
+    if against is None and is_built_in(backend):
+        # A baseline must not drift on sums that the profile adds in blocks.
+        baseline = replace(PROFILES["fp32"], sum_block=profile.sum_block)
+    else:
+        baseline = profile if against is None or against == "reference" else get_profile(against)
+    kept = None if keep_fp32 is None else tuple(get_selects(keep_fp32))
+    return PairedRun(Settings(model, profile, backend, baseline, kept), loaded)
 
 
-def _groups(placement: Placement, profile: Profile) -> Iterable[list[ir.Node]]:
-    emulated = {
-        n: None
-        for n, target in placement.targets.items()
-        if target and n not in placement.keep_fp32
+def _groups(placement: Placement) -> Iterable[list[ir.Node]]:
+    profiles = {
+        node: profile_for(node, target.profile)
+        for node, target in placement.targets.items()
+        if target
     }
-    chains = {
-        quantizer: [*fused.chain, quantizer]
-        for quantizer, fused in find_fusions(emulated, profile).items()
-    }
+    chains = {last: [*fused.chain, last] for last, fused in find_fusions(profiles).items()}
     absorbed = {node for chain in chains.values() for node in chain[:-1]}
     return (chains.get(node, [node]) for node in placement.targets if node not in absorbed)

@@ -11,11 +11,12 @@ from fakelowp._messages import one_line
 from fakelowp._types import Array, ArrayLike
 from fakelowp.debug.analysis.causes import CauseFinder, Suspect
 from fakelowp.debug.analysis.measures import Tolerance, as_floats, distance, is_numeric
-from fakelowp.debug.analysis.paired_run import PairedRun, Stage, Values
-from fakelowp.graph.nodes import MODULE_PATH, name_of
+from fakelowp.debug.analysis.paired_run import PairedRun
+from fakelowp.debug.analysis.stages import Stage, Values
+from fakelowp.graph.nodes import name_of
+from fakelowp.graph.passes.selection import module_of
 from fakelowp.kernels.float_state import ieee_defaults
 
-_REARRANGING = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _SAMPLE = 4096
 
 
@@ -58,7 +59,7 @@ def survey(
 ) -> Survey:
     """Only a `thorough` one looks for harm to a tensor's small elements. The `last` one
     frees what it compiles as it goes."""
-    cause_finder = CauseFinder(run.settings, thorough)
+    cause_finder = CauseFinder(run, thorough)
     result = Survey([], cause_finder.suspects, cause_finder.unstorable, cause_finder.sensitivity)
     baseline = run.start(feeds)
     tested = dict(baseline)
@@ -67,11 +68,11 @@ def survey(
         wanted, step = stage.baseline.execute(baseline), stage.tested
         try:
             found = step.execute(tested)
-        except ValueError as error:  # An index has gone out of range, say.
+        except ValueError as error:  # An index has gone out of range, or a backend has failed.
             result.remarks += [] if result.broke else [f"the run stops: {one_line(error)}"]
             found, result.broke = wanted, True
         numeric = {name: x for name, x in wanted.items() if is_numeric(x)}
-        row = _measured(stage, numeric, found, None if cause_finder.is_foreign(stage) else row_of)
+        row = _measured(stage, numeric, found, None if stage.foreign else row_of)
         row = row._replace(own=cause_finder.inspect(stage, baseline, numeric, row.largest))
         result.nodes.append(row)
         row_of.update(dict.fromkeys(numeric, row))
@@ -79,7 +80,7 @@ def survey(
         run.program.advance(stage, tested, found)
         if last:
             stage.release()
-    result.tested = {name: tested[name] for name in run.output_names}
+    result.tested = run.as_declared(tested)
     result.baseline = {name: baseline[name] for name in run.output_names}
     result.remarks += cause_finder.remarks
     return result
@@ -89,8 +90,8 @@ def _measured(
     stage: Stage, wanted: Values, found: Values, row_of: Mapping[str, NodeError] | None
 ) -> NodeError:
     """What only rearranges a value that is in `row_of` inherits its figures."""
-    labels = stage.name, stage.node.op_type, stage.node.metadata_props.get(MODULE_PATH, "")
-    rearranges = stage.node.op_type in _REARRANGING
+    labels = stage.name, stage.node.op_type, module_of(stage.node)
+    rearranges = stage.operator and stage.operator.rearranges
     if row_of and rearranges and (source := row_of.get(name_of(stage.region.inputs[0]))):
         return NodeError(*labels, source.accumulated, 0, source.smallest, source.largest)
     distances = [distance(found[name], x) for name, x in wanted.items()]

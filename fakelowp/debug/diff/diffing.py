@@ -1,23 +1,26 @@
 """Names the operator that spoils a model, and the cause."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import partial
 
 from fakelowp._batches import Feeds, Progress, as_batches, each
 from fakelowp._messages import listing, unknown
 from fakelowp.arithmetic.catalog import ProfileLike
+from fakelowp.arithmetic.rules import describe_unmatched
+from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.debug.analysis.causes import Suspect
-from fakelowp.debug.analysis.float32_baseline import declared
-from fakelowp.debug.analysis.measures import is_numeric, tolerance_for
-from fakelowp.debug.analysis.paired_run import PairedRun, Settings, Stage, Values, open_run
+from fakelowp.debug.analysis.measures import is_numeric
+from fakelowp.debug.analysis.paired_run import PairedRun, Settings, open_run
+from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.debug.analysis.survey import NodeError, Survey, survey
 from fakelowp.debug.diff.findings import Diff, Finding
 from fakelowp.debug.diff.ranking import culprits
 from fakelowp.graph.backends import BackendLike
-from fakelowp.graph.io.loading import CONSTANT_NODE
 from fakelowp.graph.io.model_files import ModelLike
-from fakelowp.graph.nodes import MODULE_PATH, name_of
+from fakelowp.graph.nodes import name_of
+from fakelowp.graph.passes.selection import CONSTANT_NODE, module_of
+from fakelowp.graph.runtime.widening import declared
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.testing.compare.comparison import proves_nothing
 from fakelowp.testing.golden import Golden
@@ -33,7 +36,7 @@ def diff(
     rtol: float | None = None,
     atol: float | None = None,
     backend: BackendLike = "native",
-    keep_fp32: Iterable[str] = (),
+    keep_fp32: Selectors = (),
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Diff:
@@ -46,7 +49,7 @@ def diff(
     batches = as_batches(feeds)
     run = open_run(model, profile, against, backend, keep_fp32)
     settings = run.settings
-    tolerance = tolerance_for(settings.profile, settings.baseline, rtol, atol)
+    tolerance = run.tolerance(rtol, atol)
     surveys = each(
         partial(survey, run, last=len(batches) == 1), batches, executor, progress, "surveying"
     )
@@ -63,22 +66,21 @@ def diff(
     stages = {stage.name: stage for stage in run.stages}
     blamed = {(s.stage, s.source) for s, _ in ranked}
     harmless = [s for s in worst.suspects if (s.stage, s.source) not in blamed]
-    findings = [_finding(stages[s.stage], s, effect, batch) for s, effect in ranked]
-    notes = [_finding(stages[s.stage], s, None, batch) for s in harmless]
+    findings = [_finding(settings, stages[s.stage], s, effect, batch) for s, effect in ranked]
+    notes = [_finding(settings, stages[s.stage], s, None, batch) for s in harmless]
     remarks = list(worst.remarks)
     if hosts := run.placement.host_nodes:
         remarks.append(f"on the host: {listing(list(map(str, hosts)))}")
     if proves_nothing(filter(is_numeric, worst.baseline.values())):
         remarks.append("the baseline's outputs are all NaN too, so this comparison proves nothing")
-    same = settings.profile == settings.baseline
+    if run.placement.unmatched_rules:
+        remarks.append(describe_unmatched(run.placement.unmatched_rules))
     title = (
         f"{settings.backend.name} against the reference under {settings.profile}"
-        if same
+        if run.same_arithmetic
         else f"{settings.profile} against {settings.baseline}"
     )
-    return Diff(
-        title, str(tolerance), excess, settings.profile.storage, findings, notes, nodes, remarks
-    )
+    return Diff(title, str(tolerance), excess, run.format, findings, notes, nodes, remarks)
 
 
 def _worse(a: NodeError, b: NodeError) -> NodeError:
@@ -91,15 +93,17 @@ def _worse(a: NodeError, b: NodeError) -> NodeError:
     )
 
 
-def _finding(stage: Stage, suspect: Suspect, effect: float | None, feeds: Feeds) -> Finding:
+def _finding(
+    settings: Settings, stage: Stage, suspect: Suspect, effect: float | None, feeds: Feeds
+) -> Finding:
     source = next((v for v in stage.region.inputs if v.name == suspect.source), None)
     node = (source and source.producer()) or stage.node
     name, op_type = node.name or "", node.op_type
     if source and not source.producer():
         name = source.metadata_props.get(CONSTANT_NODE) or name_of(source)
         op_type = "input" if source.const_value is None else "Constant"
-    module = node.metadata_props.get(MODULE_PATH, "")
-    case = partial(_one_node_case, stage.run.settings, stage.name, feeds)
+    module = module_of(node)
+    case = partial(_one_node_case, settings, stage.name, feeds)
     return Finding(name, op_type, module, suspect.cause, suspect.values, effect, case)
 
 
@@ -115,6 +119,5 @@ def baseline_inputs(run: PairedRun, name: str, feeds: Feeds) -> tuple[Stage, Val
 
 def _one_node_case(settings: Settings, name: str, feeds: Feeds) -> Golden:
     stage, inputs = baseline_inputs(PairedRun(settings), name, feeds)
-    return Golden.record(
-        stage.region.to_model(stage.run.model.opset_imports), inputs, profile=settings.profile
-    )
+    model = stage.region.to_model(stage.model.opset_imports)
+    return Golden.record(model, inputs, profile=stage.profile)

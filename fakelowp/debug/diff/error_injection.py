@@ -11,9 +11,11 @@ from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import Format
 from fakelowp.debug.analysis.causes import Suspect
 from fakelowp.debug.analysis.measures import Tolerance, is_numeric
-from fakelowp.debug.analysis.paired_run import PairedRun, Stage, Values
+from fakelowp.debug.analysis.paired_run import PairedRun
+from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.debug.analysis.survey import Survey
-from fakelowp.graph.nodes import constant_of, name_of, operator_of
+from fakelowp.errors import NodeError
+from fakelowp.graph.nodes import constant_of, name_of
 from fakelowp.kernels import native
 from fakelowp.kernels.float_state import ieee_defaults
 
@@ -27,7 +29,6 @@ class ErrorInjector:
         tolerance: Tolerance,
     ) -> None:
         self._run, self._feeds, self._survey, self._tolerance = run, feeds, survey, tolerance
-        self._profile = run.settings.profile
 
     @ieee_defaults
     def effect(self, suspects: Sequence[Suspect]) -> float:
@@ -51,11 +52,14 @@ class ErrorInjector:
                 return results
             if suspect.cause == "underflow":
                 faded.update(dict.fromkeys(results.keys() & unstorable, suspect))
-            return {name: self._spoil(x, suspect) for name, x in results.items()}
+            return {
+                name_of(value): _spoil(results[name_of(value)], suspect, stage, value)
+                for value in stage.region.outputs
+            }
 
         try:
             outputs = self._run.outputs(self._feeds, execute)
-        except ValueError:  # The error has sent an index out of range.
+        except NodeError:  # The error has sent an index out of range.
             return np.inf
         return self._tolerance.excess(outputs, self._survey.baseline)
 
@@ -70,33 +74,30 @@ class ErrorInjector:
         for value in spoilt:
             constant, suspect = constant_of(value), sources[name_of(value)]
             x = values[name_of(value)] if constant is None else constant
-            changed[name_of(value)] = self._spoil(
-                x, suspect, constant is not None and self._profile.saturate_constants
-            )
+            changed[name_of(value)] = _spoil(x, suspect, stage, value)
         with _as_inputs(spoilt):
             step = stage.compile_baseline()
         return step.execute(values | changed)
 
-    def _spoil(self, x: Array, suspect: Suspect, saturate: bool = False) -> Array:
-        """Does only the harm that the cause names."""
-        if not is_numeric(x) or x.dtype != np.float32:
-            return x
-        format = self._profile.storage
-        if suspect.cause == "rounding":
-            return native.round(x, Conversion(Format(8, format.mantissa_bits), saturate=False))
-        harmed = (
-            np.abs(x) < format.smallest_normal
-            if suspect.cause == "underflow"
-            else np.isfinite(x) & (np.abs(x) > format.max)
-        )
-        return np.where(
-            harmed, native.round(x, Conversion(format, saturate or self._profile.saturate)), x
-        )
+
+def _spoil(x: Array, suspect: Suspect, stage: Stage, value: ir.Value) -> Array:
+    """Does to a value of the stage only the harm that the cause names."""
+    if not is_numeric(x) or x.dtype != np.float32:
+        return x
+    format, profile = stage.format_of(value), stage.profile
+    if suspect.cause == "rounding":
+        return native.round(x, Conversion(Format(8, format.mantissa_bits), saturate=False))
+    if suspect.cause == "underflow":
+        harmed = np.abs(x) < format.smallest_normal
+    else:
+        harmed = np.isfinite(x) & (np.abs(x) > format.max)
+    saturate = profile.saturate or (value.const_value is not None and profile.saturate_constants)
+    return np.where(harmed, native.round(x, Conversion(format, saturate)), x)
 
 
 def _arises_inside(stage: Stage, suspect: Suspect) -> bool:
-    """Otherwise storing the result does all the harm."""
-    operator = operator_of(stage.node)
+    """Whether the harm is done inside the operator, and not by storing its result."""
+    operator = stage.operator
     own_arithmetic = bool(
         operator and (operator.operands or (operator.variants and suspect.cause == "rounding"))
     )

@@ -1,4 +1,7 @@
-"""Writes a keep_fp32 set as an ordinary ONNX model with casts."""
+"""Writes a keep_fp32 set as an ordinary ONNX model with casts.
+
+A float32 model has all its other nodes narrowed. A 16-bit model has the kept nodes widened.
+"""
 
 from collections.abc import Collection
 
@@ -7,83 +10,159 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from fakelowp.arithmetic.formats import BF16, FP16
+from fakelowp.arithmetic.formats import BF16, FP16, FP32
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.errors import Unsupported
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.model_files import ModelLike
-from fakelowp.graph.nodes import constant_of, name_of, operator_objection, operator_of
-from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic, mark_shape_arithmetic
+from fakelowp.graph.nodes import (
+    constant_of,
+    declares_16_bits,
+    is_16_bits,
+    moves_data,
+    name_of,
+    operator_objection,
+    operator_of,
+)
+from fakelowp.graph.passes.exactness import mark_exact_nodes
+from fakelowp.graph.passes.rounding_marks import forget_operand_dtype, mark, unrounded_of
+from fakelowp.graph.passes.selection import profile_for
+from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
 from fakelowp.kernels import reference
+from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, Unrounded
 from fakelowp.ops.core.context import Context
 
 _FLOAT = ir.DataType.FLOAT
 _NARROW_TYPES = {FP16: ir.DataType.FLOAT16, BF16: ir.DataType.BFLOAT16}
+_DTYPE_ATTRIBUTES = "to", "output_dtype"
 
 
 def to_mixed_precision(
     model: ModelLike, profile: Profile, keep_fp32: Collection[str]
 ) -> onnx.ModelProto:
     """Inputs and outputs keep their types. What only moves data follows its inputs."""
-    if profile.storage not in _NARROW_TYPES:
-        raise ValueError(
+    loaded, kept = load_model(model), set(keep_fp32)
+    graph = loaded.graph
+    profile = profile.for_graph(declares_16_bits(graph))
+    if profile.dtypes != "declared" and profile.storage not in _NARROW_TYPES:
+        raise Unsupported(
             f"{profile} stores {profile.storage}; a model with casts needs fp16 or bf16"
         )
-    loaded, kept = load_model(model), set(keep_fp32)
-    mark_shape_arithmetic(loaded.graph)
-    inserter = _CastInserter(loaded.graph, profile)
-    for node in list(loaded.graph):
-        if node.name not in kept:
-            inserter.convert(node)
+    mark_exact_nodes(graph, [profile])
+    converter = _Widener(graph) if profile.dtypes == "declared" else _Narrower(graph, profile)
+    for node in list(graph):
+        own = profile_for(node, profile)
+        by_rule = own.widens and own.storage == FP32
+        converter.convert(node, in_float32=node.name in kept or by_rule)
     passes.RemoveUnusedNodesPass()(loaded)
     return ir.to_proto(loaded)
 
 
 class _CastInserter:
-    """Converts nodes in order. Every value stays available in float32; unread casts go later."""
+    """Converts nodes in order. Every value stays available as declared; unread casts go later."""
 
+    def __init__(self, graph: ir.Graph, suffix: str) -> None:
+        self._graph, self._suffix = graph, suffix
+        self._twins: dict[ir.Value, ir.Value] = {}  # Each value in the other dtype.
+        self._born_converted: set[ir.Value] = set()
+
+    def _cast_before(self, reader: ir.Node, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        result = ir.val(name_of(value) + self._suffix, dtype, value.shape)
+        self._graph.insert_before(reader, _cast(value, result))
+        return result
+
+    def _retype(self, result: ir.Value, dtype: ir.DataType) -> None:
+        """The result gets `dtype`, and its readers a cast back to what it was."""
+        declared = ir.val(name_of(result), result.dtype, result.shape)
+        result.replace_all_uses_with(declared, replace_graph_outputs=True)
+        result.name, result.type = name_of(declared) + self._suffix, ir.TensorType(dtype)
+        self._graph.insert_after(result.producer(), _cast(result, declared))  # type: ignore[arg-type]
+        self._twins[declared] = result
+        self._born_converted.add(declared)
+
+
+class _Narrower(_CastInserter):
     def __init__(self, graph: ir.Graph, profile: Profile) -> None:
-        self._graph, self._ctx = graph, Context(reference, profile)
-        self._dtype, self._suffix = _NARROW_TYPES[profile.storage], f"/{profile.storage}"
-        self._twins: dict[ir.Value, ir.Value] = {}  # The narrow form of a float32 value.
-        self._born_narrow: set[ir.Value] = set()
+        super().__init__(graph, f"/{profile.storage}")
+        self._ctx = Context(reference, profile.resolve())
+        self._dtype = _NARROW_TYPES[profile.storage]
+        self._rounded: dict[ir.Value, ir.Value] = {}  # Narrowed, and float32 again.
 
-    def convert(self, node: ir.Node) -> None:
+    def convert(self, node: ir.Node, in_float32: bool) -> None:
         operator = operator_of(node)
-        if node.domain or not operator or operator_objection(node) or is_shape_arithmetic(node):
+        if in_float32 or is_shape_arithmetic(node):
+            return
+        if node.domain or not operator or operator_objection(node):
             return
         floats = {i: v for i, v in enumerate(node.inputs) if v is not None and v.dtype == _FLOAT}
+        if unrounded_of(node) != ROUNDS_EVERYWHERE or operator.types_outputs:
+            data = {i: v for i, v in floats.items() if i not in operator.control_inputs}
+            self._round_around(node, data)
+            return
         steered = any(i in operator.control_inputs for i in floats)
-        moves_float32 = operator.moves and not self._born_narrow.issuperset(floats.values())
-        if not floats or steered or operator.types_outputs or moves_float32:
+        moves_float32 = operator.moves and not self._born_converted.issuperset(floats.values())
+        if not floats or steered or moves_float32:
             return
         for position, value in floats.items():
-            if value not in self._twins:
-                self._twins[value] = self._narrowed(value, node)
-            node.replace_input_with(position, self._twins[value])
+            node.replace_input_with(position, self._narrowed(value, node))
         for position, result in enumerate(node.outputs):
             stays = position in operator.float32_outputs or node.op_type == "DynamicQuantizeLinear"
             if result.dtype == _FLOAT and not stays:
-                self._cast_back(result, node)
+                self._retype(result, self._dtype)
+
+    def _round_around(self, node: ir.Node, data: dict[int, ir.Value]) -> None:
+        """The node stays in float32, and what it would round passes through the narrow dtype."""
+        unrounded = unrounded_of(node)
+        for position, value in data.items():
+            if position not in unrounded.inputs and value not in self._born_converted:
+                if value not in self._rounded:
+                    narrow = self._narrowed(value, node)
+                    self._rounded[value] = self._cast_before(node, narrow, _FLOAT)
+                node.replace_input_with(position, self._rounded[value])
+        if unrounded.operand_dtype is not None:
+            mark(node, Unrounded(operand_dtype=self._dtype.numpy()))
+        for result in () if unrounded.outputs else node.outputs:
+            if result.dtype == _FLOAT:
+                wide = ir.val(name_of(result), _FLOAT, result.shape)
+                result.replace_all_uses_with(wide, replace_graph_outputs=True)
+                result.name = f"{wide.name}/unrounded"
+                self._graph.insert_after(node, _cast(result, wide, self._dtype))
+                self._retype(wide, self._dtype)
 
     def _narrowed(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        name = name_of(value) + self._suffix
+        if value in self._twins:
+            return self._twins[value]
         if (constant := constant_of(value)) is None:
-            twin = ir.val(name, self._dtype, value.shape)
-            self._graph.insert_before(reader, _cast(value, twin, self._dtype))
-            return twin
-        rounded = np.asarray(self._ctx.store(self._ctx.saturated(constant)), self._dtype.numpy())
-        twin = ir.val(name, const_value=ir.tensor(rounded, name=name))
-        self._graph.register_initializer(twin)
+            twin = self._cast_before(reader, value, self._dtype)
+        else:
+            name = name_of(value) + self._suffix
+            rounded = self._ctx.store(self._ctx.saturated(constant)).astype(self._dtype.numpy())
+            twin = ir.val(name, const_value=ir.tensor(np.asarray(rounded), name=name))
+            self._graph.register_initializer(twin)
+        self._twins[value] = twin
         return twin
 
-    def _cast_back(self, result: ir.Value, producer: ir.Node) -> None:
-        wide = ir.val(name_of(result), _FLOAT, result.shape)
-        result.replace_all_uses_with(wide, replace_graph_outputs=True)
-        result.name, result.dtype = name_of(wide) + self._suffix, self._dtype
-        self._graph.insert_after(producer, _cast(result, wide, _FLOAT))
-        self._twins[wide] = result
-        self._born_narrow.add(wide)
+
+class _Widener(_CastInserter):
+    def __init__(self, graph: ir.Graph) -> None:
+        super().__init__(graph, f"/{FP32}")
+
+    def convert(self, node: ir.Node, in_float32: bool) -> None:
+        follows = moves_data(node) and not self._born_converted.isdisjoint(node.inputs)
+        if not follows and (not in_float32 or moves_data(node)):
+            return
+        for position, value in enumerate(node.inputs):
+            if value is not None and is_16_bits(value):
+                if value not in self._twins:
+                    self._twins[value] = self._cast_before(node, value, _FLOAT)
+                node.replace_input_with(position, self._twins[value])
+        forget_operand_dtype(node)
+        for result in filter(is_16_bits, node.outputs):
+            for name in _DTYPE_ATTRIBUTES:
+                if node.attributes.get_int(name) == result.dtype:
+                    node.attributes[name] = ir.AttrInt64(name, int(_FLOAT))
+            self._retype(result, _FLOAT)
 
 
-def _cast(source: ir.Value, target: ir.Value, dtype: ir.DataType) -> ir.Node:
-    return ir.node("Cast", [source], {"to": int(dtype)}, outputs=[target])
+def _cast(source: ir.Value, target: ir.Value, dtype: ir.DataType | None = None) -> ir.Node:
+    return ir.node("Cast", [source], {"to": int(dtype or target.dtype or 0)}, outputs=[target])

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -15,11 +16,14 @@ from fakelowp._batches import Feeds, Progress, as_batches, each
 from fakelowp._files import write_atomically
 from fakelowp._messages import counted, printable
 from fakelowp.arithmetic.catalog import ProfileLike
-from fakelowp.debug.analysis.measures import Tolerance, is_numeric, tolerance_for
-from fakelowp.debug.analysis.paired_run import PairedRun, Settings, Stage, Values, open_run
+from fakelowp.arithmetic.rules import describe_unmatched
+from fakelowp.debug.analysis.measures import Tolerance, is_numeric
+from fakelowp.debug.analysis.paired_run import PairedRun, Settings, open_run
+from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.debug.analysis.survey import Survey, survey
 from fakelowp.debug.tune.minimization import Names, pruned
 from fakelowp.debug.tune.mixed_precision import to_mixed_precision
+from fakelowp.errors import NodeError, UnmatchedRuleWarning
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.graph.nodes import name_of
 from fakelowp.kernels.float_state import ieee_defaults
@@ -72,8 +76,8 @@ def tune(
     """The tolerance is that of `diff`, on every batch, against the outputs under fp32 or, if they
     are given by name, the `expected` ones."""
     batches = as_batches(feeds)
-    run = open_run(model, profile, "fp32", keep_fp32=None)
-    tolerance = tolerance_for(run.settings.profile, run.settings.baseline, rtol, atol)
+    run = open_run(model, profile, None, keep_fp32=None)
+    tolerance = run.tolerance(rtol, atol)
     work = partial(survey, run, thorough=True)
     surveys = list(each(work, batches, executor, progress, "surveying"))
     wanted = [s.baseline for s in surveys] if expected is None else _checked(expected, surveys)
@@ -82,9 +86,10 @@ def tune(
     order = _by_priority(run, surveys, strong)
     nothing, everything = Names(), Names(stage.name for stage in order)
     known = {nothing: max(s.excess(tolerance, x) for s, x in zip(surveys, wanted, strict=True))}
-    widened = any(stage.widens for stage in run.stages)
-    if not widened:
-        known[everything] = max(map(tolerance.excess, (s.baseline for s in surveys), wanted))
+    cannot_widen = run.profile.legacy and run.baseline.widens
+    if not cannot_widen:
+        in_float32 = (run.as_declared(s.baseline) for s in surveys)
+        known[everything] = max(map(tolerance.excess, in_float32, wanted))
     surveyed = len(known)
 
     def excess(kept: Names) -> float:
@@ -103,8 +108,8 @@ def tune(
         return failure("even in float32 every output is NaN")
     if known[nothing] > 1 and excess(everything) > 1:
         return failure(
-            "the model itself declares 16-bit tensors; tune its float32 original"
-            if widened
+            "a profile of format version 1 cannot widen the model's 16-bit tensors"
+            if cannot_widen
             else "even float32 throughout misses it"
         )
     count = len(strong) if known[nothing] > 1 else 0
@@ -112,6 +117,9 @@ def tune(
         count = 2 * count + 2
     kept = pruned(_linked(order[:count], unstorable), excess)
 
+    if run.placement.unmatched_rules:
+        message = describe_unmatched(run.placement.unmatched_rules)
+        warnings.warn(UnmatchedRuleWarning(message), stacklevel=4)
     runs = _RUNS_PER_SURVEY + len(known) - surveyed
     names = [node.name or "" for stage in run.stages if stage.name in kept for node in stage.nodes]
     verdict = (
@@ -137,8 +145,8 @@ def _excess(
 
     feeds, wanted = batch
     try:
-        return tolerance.excess(run.outputs(feeds, execute), wanted)
-    except ValueError:  # A rounding error has sent an index out of range.
+        return tolerance.excess(run.as_declared(run.outputs(feeds, execute)), wanted)
+    except NodeError:  # A rounding error has sent an index out of range.
         return math.inf
 
 

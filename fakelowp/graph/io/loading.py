@@ -10,10 +10,8 @@ from fakelowp.errors import ModelError
 from fakelowp.graph.io import onnxifi
 from fakelowp.graph.io.model_files import ModelLike, advice_for, read_model, source_of
 from fakelowp.graph.nodes import attributes_of, describe, reads
+from fakelowp.graph.passes.selection import CONSTANT_NODE
 from fakelowp.ops.core.registry import OLDEST_OPSET
-
-# Metadata of an initializer: the name of the Constant node that it replaces.
-CONSTANT_NODE = "fakelowp.constant_node"
 
 _IR_VERSION_WITH_NODE_METADATA = 10
 _CONSTANT_DTYPES = {

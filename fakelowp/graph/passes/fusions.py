@@ -1,6 +1,6 @@
 """The fusions that a profile names because they change results."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,14 +31,15 @@ class Fused(NamedTuple):
         return self.chain[-1]
 
 
-def find_fusions(emulated: Collection[ir.Node], profile: Profile) -> dict[ir.Node, Fused]:
-    """By quantiser. Every node of a chain is among `emulated`, and has no other reader."""
+def find_fusions(profiles: Mapping[ir.Node, Profile]) -> dict[ir.Node, Fused]:
+    """By quantiser. Each node of a chain has a profile that names it, and has no other reader."""
     found = {}
-    for node in emulated:
-        if node.op_type in _QUANTIZERS and (parameters := _parameters(node)):
-            for chain, function in map(_FUSIONS.__getitem__, profile.fusions):
-                if nodes := _chain_before(node, chain, emulated):
-                    found[node] = Fused(nodes, function, *parameters)
+    for fusion, (chain, function) in _FUSIONS.items():
+        willing = {node: None for node, profile in profiles.items() if fusion in profile.fusions}
+        for node in willing:
+            parameters = node.op_type in _QUANTIZERS and _parameters(node)
+            if parameters and (nodes := _chain_before(node, chain, willing)):
+                found[node] = Fused(nodes, function, *parameters)
     return found
 
 

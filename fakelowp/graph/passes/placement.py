@@ -1,24 +1,28 @@
 """Decides where each node runs, and in which arithmetic."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import cache
+import warnings
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import onnx
 import onnx_ir as ir
 
-from fakelowp._messages import listing, unknown
-from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp._messages import listing
+from fakelowp.arithmetic.catalog import (
+    DEFAULT_PROFILE,
+    PROFILES,
+    ProfileLike,
+    get_profile,
+    in_float32,
+)
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.errors import HostFallbackWarning, Unsupported
-from fakelowp.graph.backends import Backend, BackendLike, KernelBackend, get_backend
+from fakelowp.arithmetic.rules import Rule, describe_unmatched
+from fakelowp.arithmetic.selectors import Select, Selectors
+from fakelowp.errors import HostFallbackWarning, UnmatchedRuleWarning, Unsupported
+from fakelowp.graph.backends import Backend, BackendLike, get_backend, is_built_in
 from fakelowp.graph.io import onnxifi
-from fakelowp.graph.io.loading import CONSTANT_NODE
-from fakelowp.graph.nodes import operator_objection, reads
-from fakelowp.graph.passes.shape_arithmetic import mark_shape_arithmetic
-from fakelowp.ops.core.catalog import find_operator
-from fakelowp.ops.core.registry import DOMAIN
+from fakelowp.graph.nodes import declares_16_bits, operator_objection, reads
+from fakelowp.graph.passes.exactness import mark_exact_nodes
+from fakelowp.graph.passes.selection import labels_of, profile_for, selected, unmatched
 
 _BLOCKED = "it is in block_list"
 _KEPT = "it is in keep_fp32"
@@ -37,8 +41,11 @@ class HostNode(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
+    """`profile` is what the backend gets: the one that was `asked` for, settled for this graph."""
+
     profile: Profile
     backend: Backend
+    asked: Profile
 
 
 @dataclass
@@ -48,6 +55,8 @@ class Placement:
     targets: dict[ir.Node, Target | None] = field(default_factory=dict)
     host_reasons: dict[ir.Node, str] = field(default_factory=dict)
     keep_fp32: set[ir.Node] = field(default_factory=set)
+    host_profile: Profile = PROFILES["fp32"]
+    unmatched_rules: list[Rule] = field(default_factory=list)
 
     @property
     def host_nodes(self) -> tuple[HostNode, ...]:
@@ -59,47 +68,96 @@ def place(
     profile: ProfileLike | None,
     backend: BackendLike | None,
     *,
-    block_list: Iterable[str] = (),
-    keep_fp32: Iterable[str] = (),
+    block_list: Selectors = (),
+    keep_fp32: Selectors | None = (),
     as_stored: bool = False,
 ) -> Placement:
-    """With `as_stored`, an offloaded model keeps its host nodes, and whatever is not given here."""
-    chosen_profile = None if profile is None else get_profile(profile)
-    chosen_backend = None if backend is None else get_backend(backend)
-    blocked = _names(model.graph, block_list, "block_list")
-    kept = _names(model.graph, keep_fp32, "keep_fp32")
+    """With `as_stored`, an offloaded model keeps its host nodes, and whatever is not given here.
+
+    A `keep_fp32` of None keeps nothing, whatever the model stores.
+    """
+    graph, nodes = model.graph, _live_nodes(model.graph)
+    stored = {node: onnxifi.stored_for(node) if as_stored else None for node in nodes}
     left_outside = onnxifi.stored_host_reasons(model) if as_stored else None
-    default = onnxifi.Stored(get_profile(DEFAULT_PROFILE), "native", keep_fp32=False)
-    mark_shape_arithmetic(model.graph)
+    blocked = selected(graph, block_list, "block_list")
+    given = keep_fp32 if isinstance(keep_fp32, str | Select) else list(keep_fp32 or ())
+    if given or keep_fp32 is None:
+        kept = selected(graph, given, "keep_fp32")
+    else:
+        kept = {node for node, settings in stored.items() if settings and settings.keep_fp32}
 
-    @cache
-    def target_for(profile: Profile, backend_name: str) -> Target:
-        return Target(profile, chosen_backend or get_backend(backend_name))
-
+    targets = _Targets(graph, profile, backend, kept)
     placement = Placement()
-    for node in _live_nodes(model.graph):
-        stored = onnxifi.stored_for(node) if as_stored else None
-        settings, labels = stored or default, {node.name, node.op_type}
-        target = target_for(
-            chosen_profile or settings.profile, "" if chosen_backend else settings.backend
-        )
-        keep = bool(labels & kept) if kept else settings.keep_fp32
-        if left_outside is not None and stored is None:
+    for node in nodes:
+        if left_outside is not None and stored[node] is None:
             reason: str | None = left_outside.get(node.name or "", "it is outside every Onnxifi")
         else:
-            reason = _BLOCKED if labels & blocked else _objection(node, target, keep)
+            target = targets.of(node, stored[node])
+            reason = _BLOCKED if node in blocked else _objection(node, target, node in kept)
         placement.targets[node] = None if reason else target
         if reason:
             placement.host_reasons[node] = reason
-        elif keep:
+        elif node in kept:
             placement.keep_fp32.add(node)
+
+    settled = targets.settled or [targets.settle(get_profile(profile or DEFAULT_PROFILE))]
+    if settled[0].dtypes == "declared":
+        placement.host_profile = in_float32(settled[0])
+    placement.unmatched_rules = unmatched(list(dict.fromkeys(targets.rules)), nodes)
+    mark_exact_nodes(graph, settled)
     return placement
 
 
+class _Targets:
+    """Makes each target once, since the nodes that share one can form a region."""
+
+    def __init__(
+        self,
+        graph: ir.Graph,
+        profile: ProfileLike | None,
+        backend: BackendLike | None,
+        kept: set[ir.Node],
+    ) -> None:
+        self._profile = None if profile is None else get_profile(profile)
+        self._backend = None if backend is None else get_backend(backend)
+        self._declares_16_bits = declares_16_bits(graph)
+        names = sorted(node.name or "" for node in kept)
+        self._keeping = [Rule.keep_fp32(Select(name=names))] if names else []
+        self._whole: dict[tuple[Profile, bool, str], Target] = {}
+        self._by_rules: dict[tuple[Target, Profile], Target] = {}
+
+    @property
+    def settled(self) -> list[Profile]:
+        return [target.profile for target in self._whole.values()]
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for target in self._whole.values() for rule in target.asked.rules]
+
+    def settle(self, profile: Profile) -> Profile:
+        return profile.for_graph(self._declares_16_bits)
+
+    def of(self, node: ir.Node, stored: onnxifi.Stored | None) -> Target:
+        asked = self._profile or (stored.profile if stored else PROFILES[DEFAULT_PROFILE])
+        name = stored.backend if stored and not self._backend else "native"
+        key = asked, asked.legacy, name
+        if key not in self._whole:
+            backend, profile = self._backend or get_backend(name), self.settle(asked)
+            if is_built_in(backend):
+                profile = profile.with_rules(*self._keeping)
+            self._whole[key] = Target(profile, backend, asked)
+        target = self._whole[key]
+        if is_built_in(target.backend) or not asked.rules:
+            return target
+        # Another's backend need not know of rules: each set of them makes regions of its own.
+        plain = target.profile.for_node(labels_of(node))
+        return self._by_rules.setdefault((target, plain), replace(target, profile=plain))
+
+
 def _objection(node: ir.Node, target: Target, keep_fp32: bool) -> str | None:
-    if isinstance(target.backend, KernelBackend):
-        return operator_objection(node)
-    if keep_fp32:  # compile() takes a single profile.
+    if is_built_in(target.backend):
+        return operator_objection(node, profile_for(node, target.profile))
+    if keep_fp32:
         return _KEPT
     supported = target.backend.supports(ir.to_proto(node), target.profile)
     return None if supported else f"the backend {target.backend.name!r} does not support it"
@@ -114,24 +172,18 @@ def _live_nodes(graph: ir.Graph) -> list[ir.Node]:
     return live[::-1]
 
 
-def _names(graph: ir.Graph, names: Iterable[str], argument: str) -> set[str]:
-    wanted = {names} if isinstance(names, str) else set(names)
-    present = {label: None for node in graph for label in (node.op_type, node.name or "")}
-    constants = {value.metadata_props.get(CONSTANT_NODE) for value in graph.initializers.values()}
-    for name in wanted - present.keys() - constants:
-        if not isinstance(name, str) or not (onnx.defs.has(name) or find_operator(DOMAIN, name)):
-            raise unknown(f"node name or operator type in {argument}:", name, present)
-    return wanted
-
-
-def announce(placement: Placement, strict: bool) -> HostFallbackWarning | None:
-    """Refuses host nodes if `strict`; otherwise returns a warning for those not asked for."""
+def announce(placement: Placement, strict: bool) -> None:
+    """Refuses host nodes if `strict`. Otherwise warns the caller's caller of those that nobody
+    asked for; and in any case of rules that select nothing."""
     nodes = placement.host_nodes
     if strict and nodes:
         raise Unsupported(
             f"strict=True, but these would run on the host: {listing(list(map(str, nodes)))}"
         )
-    surprises = [str(node) for node in nodes if node.reason not in (_BLOCKED, _KEPT)]
-    if not surprises:
-        return None
-    return HostFallbackWarning(f"running on the host in float32: {listing(surprises)}")
+    if surprises := [str(node) for node in nodes if node.reason not in (_BLOCKED, _KEPT)]:
+        message = f"running on the host in float32: {listing(surprises)}"
+        warnings.warn(HostFallbackWarning(message), stacklevel=3)
+    if placement.unmatched_rules:
+        warnings.warn(
+            UnmatchedRuleWarning(describe_unmatched(placement.unmatched_rules)), stacklevel=3
+        )

@@ -1,31 +1,37 @@
 """Compiles nodes for a set of kernels: constants are folded, rounded and packed once."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from fakelowp._types import Array
-from fakelowp.arithmetic.catalog import PROFILES
-from fakelowp.arithmetic.formats import is_float
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import Unsupported
 from fakelowp.graph.nodes import (
     attributes_of,
     constant_of,
     describe,
+    dtype_of,
+    is_16_bits,
+    moves_data,
     name_of,
     operator_objection,
     operator_of,
+    outside_reads,
 )
 from fakelowp.graph.passes.fusions import Fused, find_fusions
-from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
+from fakelowp.graph.passes.rounding_marks import unrounded_of
+from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.runtime.program import Program, Step
+from fakelowp.graph.runtime.widening import as_declared, widens
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Kernels
+from fakelowp.ops.core.binding import Binding
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.registry import Operator
 
 
 @ieee_defaults
@@ -34,31 +40,40 @@ def compile_nodes(
     outputs: Sequence[ir.Value],
     kernels: Kernels,
     profile: Profile,
-    keep_fp32: Collection[ir.Node] = (),
+    open_edges: bool = False,
 ) -> Program[Step]:
-    emulated, exact = Context(kernels, profile), Context(kernels, PROFILES["fp32"])
-    contexts = {
-        node: exact if node in keep_fp32 or is_shape_arithmetic(node) else emulated
-        for node in nodes
-    }
-    fusions = find_fusions(
-        {node: None for node, ctx in contexts.items() if ctx is emulated}, profile
-    )
+    """With `open_edges`, a 16-bit value may come in widened, and may leave so."""
+    profiles = {node: profile_for(node, profile) for node in nodes}
+    fusions = find_fusions(profiles)
     absorbed = {fused.activation for fused in fusions.values()}
-    constants = Constants()
-    steps = []
-    for node, ctx in contexts.items():
+    constants, steps = Constants(), []
+    widened = set[ir.Value]()
+    if open_edges:
+        widened.update(v for v in outside_reads(profiles) if is_16_bits(v) and v not in constants)
+    for node, its_profile in profiles.items():
         if node in absorbed:
             continue
-        step = (
-            _fused_step(node, fusions[node], ctx, constants)
-            if node in fusions
-            else node_step(node, ctx, constants)
-        )
-        if any(isinstance(argument, str) for argument in step.arguments):
+        takes_widened = widens(node, its_profile, widened)
+        if its_profile.widens and not takes_widened and not moves_data(node):
+            its_profile = replace(its_profile, dtypes="auto")
+        first = fusions[node].activation if node in fusions else node
+        if node in fusions:
+            step = _fused_step(node, fusions[node], kernels, its_profile, constants)
+        else:
+            step = node_step(node, kernels, its_profile, constants)
+        if takes_widened:
+            widened.update(filter(is_16_bits, node.outputs))
+        elif widened:
+            step = as_declared(step, widened.intersection(first.inputs))
+        # A widened result is not folded, so that each reader can take it in its own way.
+        if step.reads or not widened.isdisjoint(node.outputs):
             steps.append(step)
         else:
             constants.fold(step)
+
+    if leaving := [value for value in outputs if value in widened and not open_edges]:
+        names = list(map(name_of, leaving))
+        steps.append(as_declared(Step(lambda *values: values, names, names), leaving))
     return Program(steps, [constants.get(v) if v in constants else name_of(v) for v in outputs])
 
 
@@ -79,18 +94,15 @@ class Constants:
     def fold(self, step: Step) -> None:
         self._folded.update({name: _frozen(x) for name, x in step.execute({}).items()})
 
-    def prepared(
-        self, value: ir.Value, node: ir.Node, position: int, operator: Operator, ctx: Context
-    ) -> Any:
-        attributes = attributes_of(node)
-        key = value, ctx, node.op_type, position, repr(attributes) if operator.as_matrix else None
+    def dtype(self, value: ir.Value) -> np.dtype[Any] | None:
+        folded = self._folded.get(name_of(value))
+        return dtype_of(value) if folded is None else folded.dtype
+
+    def prepared(self, value: ir.Value, position: int, binding: Binding) -> Any:
+        key = value, binding.treatment(position)
         if key not in self._prepared:
-            array = self.get(value)
-            written_down = value.const_value is not None and position not in operator.control_inputs
-            if written_down and is_float(array.dtype):
-                formats = dict(zip(operator.operands, ctx.profile.to_operands, strict=False))
-                array = ctx.saturated(array, formats.get(position))
-            self._prepared[key] = _frozen(operator.constant(ctx, position, array, attributes))
+            written_down = value.const_value is not None
+            self._prepared[key] = _frozen(binding.constant(position, self.get(value), written_down))
         return self._prepared[key]
 
 
@@ -100,22 +112,48 @@ def _frozen(constant: Any) -> Any:
     return constant
 
 
-def node_step(node: ir.Node, ctx: Context, constants: Constants) -> Step:
-    operator, objection = operator_of(node), operator_objection(node)
+def node_step(
+    node: ir.Node,
+    kernels: Kernels,
+    profile: Profile,
+    constants: Constants,
+) -> Step:
+    """`profile` is the node's own, with its rules applied."""
+    operator, objection = operator_of(node), operator_objection(node, profile)
     if operator is None or objection:
         raise Unsupported(f"{describe(node)} cannot be compiled: {objection}")
+    attributes, unrounded, outputs = attributes_of(node), unrounded_of(node), len(node.outputs)
 
-    def argument(position: int, value: ir.Value) -> Any:
-        if value in constants:
-            return constants.prepared(value, node, position, operator, ctx)
-        return value.name
+    def bind(*dtypes: np.dtype[Any] | None) -> Binding:
+        return Binding(operator, attributes, outputs, kernels, profile, dtypes, unrounded)
 
-    arguments = [None if v is None else argument(i, v) for i, v in enumerate(node.inputs)]
-    run = operator.bind(ctx, attributes_of(node), len(node.outputs))
+    inputs = dict(enumerate(node.inputs))
+    dtypes = [None if value is None else constants.dtype(value) for value in node.inputs]
+    arguments: list[Any] = [None if value is None else value.name for value in node.inputs]
+    fixed = {i: value for i, value in inputs.items() if value is not None and value in constants}
+    run: Callable[..., Sequence[Array]]
+    unknown = any(dtypes[i] is None for i, value in inputs.items() if value is not None)
+    if unknown and profile.dtypes == "declared":
+        # Shape inference has given up, so only the values can tell which arithmetic this is.
+        bind_once = cache(bind)
+
+        def run(*values: Any) -> Sequence[Array]:
+            return bind_once(*(None if x is None else x.dtype for x in values))(*values)
+
+        for position, value in fixed.items():
+            arguments[position] = constants.get(value)
+    else:
+        run = binding = bind(*dtypes)
+        for position, value in fixed.items():
+            arguments[position] = constants.prepared(value, position, binding)
     return Step(run, arguments, [name_of(value) for value in node.outputs], describe(node))
 
 
-def _fused_step(quantizer: ir.Node, fused: Fused, ctx: Context, constants: Constants) -> Step:
+def _fused_step(
+    quantizer: ir.Node, fused: Fused, kernels: Kernels, profile: Profile, constants: Constants
+) -> Step:
+    ctx = Context(kernels, profile.resolve())
+
     def run(x: Array) -> list[Array]:
         return [fused.function(ctx, ctx.widen(x), fused.scale, fused.zero_point)]
 

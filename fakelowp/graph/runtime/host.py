@@ -7,14 +7,13 @@ import onnx
 
 from fakelowp._messages import one_line
 from fakelowp._types import Array
-from fakelowp.arithmetic.catalog import PROFILES
+from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import Unsupported
 from fakelowp.graph.nodes import describe, name_of, operator_objection
 from fakelowp.graph.passes.partition import Region
 from fakelowp.graph.runtime.compiler import Constants, node_step
 from fakelowp.graph.runtime.program import Step
 from fakelowp.kernels.protocol import Kernels
-from fakelowp.ops.core.context import Context
 
 # The evaluator gives these the meaning of opset 13, whatever the model's.
 _CHANGED_IN_13 = {"Hardmax", "LogSoftmax", "Softmax"}
@@ -41,10 +40,12 @@ def _for_evaluator(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def host_step(region: Region, opsets: Mapping[str, int], kernels: Kernels) -> Step:
+def host_step(
+    region: Region, opsets: Mapping[str, int], kernels: Kernels, profile: Profile
+) -> Step:
     (node,) = region.nodes
-    if operator_objection(node) is None:
-        return node_step(node, Context(kernels, PROFILES["fp32"]), Constants())
+    if operator_objection(node, profile) is None:
+        return node_step(node, kernels, profile, Constants())
 
     from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fakelowp._types import Array
-from fakelowp.graph.backends import BackendLike, KernelBackend, Runner, get_backend
+from fakelowp.graph.backends import BackendLike, Runner, get_backend, is_built_in
 from fakelowp.graph.nodes import constant_of, name_of
 from fakelowp.graph.passes.partition import Region, partition
 from fakelowp.graph.passes.placement import Placement
@@ -33,17 +33,21 @@ def build_program(
 
 def region_step(region: Region, model: ir.Model, placement: Placement, host_kernels: str) -> Step:
     if (target := region.target) is None:
-        return host_step(region, model.opset_imports, get_kernels(host_kernels))
-    inputs, outputs = list(map(name_of, region.feeds)), list(map(name_of, region.outputs))
-    if isinstance(target.backend, KernelBackend):
+        return host_step(
+            region, model.opset_imports, get_kernels(host_kernels), placement.host_profile
+        )
+    if is_built_in(target.backend):
         # What its compile() does, without copying every weight into a ModelProto and back.
         kernels = get_kernels(target.backend.name)
-        runner: Runner = compile_nodes(
-            region.nodes, region.outputs, kernels, target.profile, placement.keep_fp32
-        ).views
+        runner: Runner = compile_nodes(region.nodes, region.outputs, kernels, target.profile).views
     else:
         compiled = target.backend.compile(region.to_model(model.opset_imports), target.profile)
         runner = partial(_run_foreign, target.backend.name, compiled, region.outputs)
+    return runner_step(runner, region)
+
+
+def runner_step(runner: Runner, region: Region) -> Step:
+    inputs, outputs = list(map(name_of, region.feeds)), list(map(name_of, region.outputs))
     return Step(lambda *values: runner(dict(zip(inputs, values, strict=True))), inputs, outputs)
 
 

@@ -7,8 +7,13 @@ import ml_dtypes
 import numpy as np
 
 from fakelowp._types import Array, ArrayLike
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, is_float
+from fakelowp.arithmetic.conversions import TO_FP32
+from fakelowp.arithmetic.formats import DTYPE_FORMATS, HALF_DTYPES, is_float
+from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.selectors import NodeLabels
 
+_MATMUL = NodeLabels("MatMul")
 _FLOAT32 = np.dtype(np.float32)
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 _NOT_IN_NUMPY = {
@@ -62,6 +67,25 @@ def to_floats(x: ArrayLike, name: str) -> Array:
             " or an ml_dtypes float), so convert it first"
         )
     return array if array.dtype == np.float64 else array.astype(np.float32, copy=False)
+
+
+def to_declared(x: ArrayLike, name: str, profile: Profile) -> Array:
+    """As `to_floats`, but under a profile that follows dtypes a 16-bit array keeps its own, and
+    float64 counts as float32, which is what results are."""
+    floats = to_floats(x, name)
+    if profile.dtypes != "declared":
+        return floats
+    given = to_numpy(x, name)
+    return given if given.dtype in HALF_DTYPES else floats.astype(np.float32, copy=False)
+
+
+def product_numerics(profile: Profile, a: ArrayLike, b: ArrayLike) -> Numerics:
+    """The arithmetic of `a @ b`. The product of two 8-bit arrays is float32."""
+    if profile.dtypes != "declared":
+        return profile.resolve(_MATMUL)
+    dtypes = [to_numpy(a, "a").dtype, to_numpy(b, "b").dtype]
+    numerics = profile.resolve(_MATMUL, dtypes)
+    return numerics._replace(storage=TO_FP32) if numerics.storage.format.bits <= 8 else numerics
 
 
 def like(result: Array, *operands: ArrayLike) -> ArrayLike:

@@ -12,7 +12,7 @@ from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.formats import FormatLike, get_format
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.ops.api.arrays import is_tensor, like, to_floats, to_numpy
+from fakelowp.ops.api.arrays import is_tensor, like, product_numerics, to_floats, to_numpy
 from fakelowp.ops.core.context import Context
 
 
@@ -81,8 +81,9 @@ def matmul(
 
     `trans_a` and `trans_b` swap an operand's last two axes; a 1-D operand ignores them.
     """
-    ctx = Context(get_kernels(backend), get_profile(profile))
+    kernels, profile = get_kernels(backend), get_profile(profile)
     left, right = to_floats(a, "a"), to_floats(b, "b")
+    ctx = Context(kernels, product_numerics(profile, a, b))
     left = left.mT if trans_a and left.ndim > 1 else left
     right = right.mT if trans_b and right.ndim > 1 else right
     return like(ctx.matmul(left, right), a, b)

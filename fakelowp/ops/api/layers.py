@@ -7,10 +7,13 @@ import numpy as np
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.fields import one_of
+from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Pooling
-from fakelowp.ops.api.arrays import like, to_floats, to_numpy
+from fakelowp.ops.api.arrays import like, to_declared, to_floats, to_numpy
+from fakelowp.ops.core.checks import checked_affine
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.custom import embedding
 
@@ -21,19 +24,20 @@ def run_operator(
 ) -> Array:
     from fakelowp.ops.core.catalog import call
 
-    y = call(Context(get_kernels(backend), get_profile(profile)), name, *inputs, **attributes)[0]
-    return y.astype(np.float32) if y.dtype == np.float64 else y
+    y = call(get_kernels(backend), get_profile(profile), NodeLabels(name), inputs, attributes)[0]
+    return y.astype(np.float32, copy=False) if is_float(y.dtype) else y
 
 
-def _floats(**named: ArrayLike | None) -> list[Array | None]:
-    return [None if x is None else to_floats(x, name) for name, x in named.items()]
+def as_operands(profile: ProfileLike, **named: ArrayLike | None) -> list[Array | None]:
+    profile = get_profile(profile)
+    return [None if x is None else to_declared(x, name, profile) for name, x in named.items()]
 
 
 def _unary(name: str, doc: str) -> Any:
     def function(
         x: ArrayLike, *, profile: ProfileLike = DEFAULT_PROFILE, backend: str = "native"
     ) -> ArrayLike:
-        return like(run_operator(name, profile, backend, *_floats(x=x)), x)
+        return like(run_operator(name, profile, backend, *as_operands(profile, x=x)), x)
 
     function.__name__ = function.__qualname__ = name.lower()
     function.__doc__ = doc
@@ -48,7 +52,7 @@ def _binary(name: str, doc: str) -> Any:
         profile: ProfileLike = DEFAULT_PROFILE,
         backend: str = "native",
     ) -> ArrayLike:
-        return like(run_operator(name, profile, backend, *_floats(a=a, b=b)), a, b)
+        return like(run_operator(name, profile, backend, *as_operands(profile, a=a, b=b)), a, b)
 
     function.__name__ = function.__qualname__ = name.lower()
     function.__doc__ = doc
@@ -73,13 +77,13 @@ def logit(
     backend: str = "native",
 ) -> ArrayLike:
     """log(p / (1 - p)), with p limited to [eps, 1 - eps]."""
-    return like(run_operator("Logit", profile, backend, *_floats(x=x), eps=eps), x)
+    return like(run_operator("Logit", profile, backend, *as_operands(profile, x=x), eps=eps), x)
 
 
 def softmax(
     x: ArrayLike, axis: int = -1, *, profile: ProfileLike = DEFAULT_PROFILE, backend: str = "native"
 ) -> ArrayLike:
-    return like(run_operator("Softmax", profile, backend, *_floats(x=x), axis=axis), x)
+    return like(run_operator("Softmax", profile, backend, *as_operands(profile, x=x), axis=axis), x)
 
 
 def linear(
@@ -92,7 +96,10 @@ def linear(
 ) -> ArrayLike:
     """x @ weight.T + bias, with `weight` shaped [outputs, inputs]."""
     return like(
-        run_operator("Gemm", profile, backend, *_floats(x=x, weight=weight, bias=bias), transB=1), x
+        run_operator(
+            "Gemm", profile, backend, *as_operands(profile, x=x, weight=weight, bias=bias), transB=1
+        ),
+        x,
     )
 
 
@@ -107,14 +114,20 @@ def layer_norm(
     backend: str = "native",
 ) -> ArrayLike:
     """Normalises over the axes from `axis` on."""
-    values, gamma, beta = _floats(x=x, weight=weight, bias=bias)
-    if gamma is not None and beta is None:
-        beta = np.zeros_like(gamma)
+    values, gamma, beta = as_operands(profile, x=x, weight=weight, bias=bias)
+    assert values is not None
     if beta is not None and gamma is None:
         gamma = np.ones_like(beta)
-    return like(
-        run_operator("LayerNorm", profile, backend, values, gamma, beta, axis=axis, epsilon=eps), x
-    )
+    if get_profile(profile).operators == "nnpi":  # Caffe2's operator is the one that NNPI defines.
+        name = "LayerNorm"
+        beta = np.zeros_like(gamma) if gamma is not None and beta is None else beta
+    else:
+        name = "LayerNormalization"
+        affine = checked_affine(values, axis, gamma, gamma if beta is None else beta)
+        gamma = affine[0] if affine else np.ones((), values.dtype)
+        beta = affine[1] if affine and beta is not None else None
+    y = run_operator(name, profile, backend, values, gamma, beta, axis=axis, epsilon=eps)
+    return like(y, x)
 
 
 def batch_norm(
@@ -129,7 +142,7 @@ def batch_norm(
     backend: str = "native",
 ) -> ArrayLike:
     """Inference, with channels on axis 1."""
-    inputs = _floats(x=x, weight=weight, bias=bias, mean=mean, variance=variance)
+    inputs = as_operands(profile, x=x, weight=weight, bias=bias, mean=mean, variance=variance)
     return like(run_operator("BatchNormalization", profile, backend, *inputs, epsilon=eps), x)
 
 
@@ -152,7 +165,7 @@ def embedding_bag(
     of summing by another of NNPI's.
     """
     one_of("mode", mode, get_args(embedding.Mode))
-    ctx = Context(get_kernels(backend), get_profile(profile))
+    ctx = Context(get_kernels(backend), get_profile(profile).resolve())
     inputs = (
         to_numpy(table, "table"),
         to_numpy(indices, "indices"),
@@ -178,7 +191,7 @@ def quantize_rowwise(
     x: ArrayLike, bits: Literal[4, 8] = 8, *, backend: str = "native"
 ) -> ArrayLike:
     """A uint8 table in Caffe2's and PyTorch's fused layout: each row's codes, scale and bias."""
-    ctx = Context(get_kernels(backend), get_profile("fp32"))
+    ctx = Context(get_kernels(backend), get_profile("fp32").resolve())
     return like(embedding.quantize_rows(ctx, ctx.widen(to_floats(x, "x")), _checked_bits(bits)), x)
 
 
@@ -197,7 +210,11 @@ def quantize(
     """To uint8 codes."""
     return like(
         run_operator(
-            "Int8Quantize", profile, backend, *_floats(x=x), *_scale_and_zero(scale, zero_point)
+            "Int8Quantize",
+            profile,
+            backend,
+            *as_operands(profile, x=x),
+            *_scale_and_zero(scale, zero_point),
         ),
         x,
     )

@@ -1,13 +1,17 @@
 """Finding operators. Importing this module registers every family."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.kernels.protocol import Kernels, Packed
 from fakelowp.ops import standard  # noqa: F401
-from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.registry import DOMAIN, REGISTERED, Operator
+from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, Binding, Unrounded
+from fakelowp.ops.core.registry import DOMAIN, REGISTERED, Attributes, Operator
 from fakelowp.ops.custom import operators  # noqa: F401
 from fakelowp.ops.devices import nnpi  # noqa: F401
 
@@ -26,9 +30,24 @@ def domain_of(name: str) -> str:
     return DOMAIN if (DOMAIN, name) in OPERATORS else ""
 
 
-def call(ctx: Context, name: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Array]:
-    """Runs the newest definition of an operator, outside any graph."""
-    operator = max(OPERATORS[domain_of(name), name], key=lambda entry: entry.since)
-    arrays = [None if x is None else np.asarray(x) for x in inputs]
+def newest_operator(name: str) -> Operator:
+    return max(OPERATORS[domain_of(name), name], key=lambda entry: entry.since)
+
+
+def call(
+    kernels: Kernels,
+    profile: Profile,
+    labels: NodeLabels,
+    inputs: Sequence[Any],
+    attributes: Attributes,
+    outputs: int = 1,
+    unrounded: Unrounded = ROUNDS_EVERYWHERE,
+) -> list[Array]:
+    """Runs the newest definition of the operator `labels.op_type`, outside any graph."""
+    operator = newest_operator(labels.op_type)
+    arrays = [x if x is None or isinstance(x, Packed) else np.asarray(x) for x in inputs]
+    dtypes = [None if x is None else x.dtype for x in arrays]
     given = {key: value for key, value in attributes.items() if value is not None}
-    return operator.bind(ctx, given, outputs)(*arrays)
+    return Binding(operator, given, outputs, kernels, profile.for_node(labels), dtypes, unrounded)(
+        *arrays
+    )

@@ -43,3 +43,18 @@ def per_channel(x: Array, *parameters: Array) -> list[Array]:
     if x.ndim < 2 or any(p.size != x.shape[1] for p in parameters):
         raise ValueError("X must have channels on axis 1, and each parameter one value per channel")
     return [p.reshape(-1, *[1] * (x.ndim - 2)) for p in parameters]
+
+
+def checked_affine(
+    x: Array, axis: int, gamma: Array | None, beta: Array | None
+) -> tuple[Array, Array] | None:
+    """Shaped like the normalised axes."""
+    check_float(x, gamma, beta)
+    shape = x.shape[trailing_axes(x, axis).start :]
+    if 0 in shape:
+        raise ValueError("the normalised axes must not be empty")
+    if gamma is None and beta is None:
+        return None
+    if gamma is None or beta is None or not gamma.size == beta.size == np.prod(shape):
+        raise ValueError(f"gamma and beta must both have {np.prod(shape)} elements")
+    return gamma.reshape(shape), beta.reshape(shape)

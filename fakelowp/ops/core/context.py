@@ -1,27 +1,27 @@
-"""A profile on a set of kernels: all the arithmetic that an operator can reach."""
+"""One node's numerics on a set of kernels: all the arithmetic that an operator can reach."""
 
 import math
-from functools import reduce
-from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.formats import HALF_DTYPES
+from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.kernels.protocol import Binary, Kernels, Packed, Unary, product_shape
 from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.long_sums import product_in_parts
 
 
 class Context(NamedTuple):
     """Unless it says otherwise, a method rounds its operands and its result to storage."""
 
     kernels: Kernels
-    profile: Profile
+    numerics: Numerics
 
     def store(self, x: Array) -> Floats:
-        return self.kernels.round(self.widen(x), self.profile.to_storage)
+        return self.kernels.round(self.widen(x), self.numerics.storage)
 
     def store_if_float(self, x: Array) -> Array:
         """Integers and booleans are never rounded."""
@@ -30,13 +30,13 @@ class Context(NamedTuple):
     def widen(self, x: Array, to: Conversion | None = None) -> Floats:
         """Widens narrow floats. float64 has to be rounded now, straight to `to` or to storage."""
         if x.dtype == np.float64:
-            return self.kernels.round(x, to or self.profile.to_storage)
+            return self.kernels.round(x, to or self.numerics.storage)
         return x.astype(np.float32, copy=False)
 
     def saturated(self, constant: Array, to: Conversion | None = None) -> Array:
         """Limits the finite values of a graph's constant to the range of `to` or of storage."""
-        limit = np.float32((to or self.profile.to_storage).format.max)
-        if not self.profile.saturate_constants or not constant.size:
+        limit = np.float32((to or self.numerics.storage).format.max)
+        if not self.numerics.saturate_constants or not constant.size:
             return constant
         if -limit <= constant.min() and constant.max() <= limit:
             return constant
@@ -44,20 +44,33 @@ class Context(NamedTuple):
         return limited.astype(constant.dtype)
 
     def unary(self, op: Unary, x: Floats) -> Floats:
-        return self.kernels.unary(op, x, self.profile.to_storage, self.profile.to_storage)
+        return self.kernels.unary(op, x, self.numerics.storage, self.numerics.storage)
 
     def binary(self, op: Binary, a: Floats, b: Floats) -> Floats:
-        return self.kernels.binary(op, a, b, self.profile.to_storage, self.profile.to_storage)
+        return self.kernels.binary(op, a, b, self.numerics.storage, self.numerics.storage)
 
-    def softmax(self, x: Floats, axis: int) -> Floats:
+    def softmax(self, x: Floats, axis: int, to: Conversion | None = None) -> Floats:
+        """`to` takes the place of storage."""
+        to = to or self.numerics.storage
         moved = np.moveaxis(x, axis, -1)
         rows = moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
-        result = self.kernels.softmax(rows, self.profile.to_storage, self.profile.to_storage)
+        if 0 < self.numerics.sum_block < rows.shape[1]:  # The kernel's sum is one chain.
+            scores = Term(self, rows, to)
+            powers = (scores - scores.reduce("max", [1])).apply("exp")
+            result = (powers / powers.reduce("sum", [1])).convert(to)
+        else:
+            result = self.kernels.softmax(rows, to, to)
         return np.moveaxis(result.reshape(moved.shape), -1, axis)
 
     def pack(self, b: Array) -> Packed:
-        to = self.profile.to_operands[1]
-        return self.kernels.pack(self.widen(b, to), to)
+        return self.kernels.pack(self._operand(b, 1), self.numerics.operands[1])
+
+    def _operand(self, x: Array, side: int) -> Floats:
+        """The kernels round an operand to nearest-even as they read it; another mode goes first."""
+        to, rounding = self.numerics.operands[side], self.numerics.operand_rounding
+        if rounding == "nearest_even":
+            return self.widen(x, to)
+        return self.kernels.round(x if x.dtype == np.float64 else self.widen(x), to, rounding)
 
     def matmul(
         self,
@@ -68,10 +81,10 @@ class Context(NamedTuple):
     ) -> Floats:
         """With the shapes of `numpy.matmul`. Operands are rounded to the unit's input formats."""
         shape = matmul_shape(a.shape, b.shape)
-        read = self.profile.to_operands
-        a = self.widen(a[None] if a.ndim == 1 else a, read[0])
+        read = self.numerics.operands
+        a = self._operand(a[None] if a.ndim == 1 else a, 0)
         if not isinstance(b, Packed):
-            b = self.widen(b[:, None] if b.ndim == 1 else b, read[1])
+            b = self._operand(b[:, None] if b.ndim == 1 else b, 1)
         if (
             b.ndim == 2
             and a.ndim > 2
@@ -79,49 +92,42 @@ class Context(NamedTuple):
             and (start is None or start.ndim < 2)
         ):
             a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        write = write or self.profile.to_storage
-        if self.profile.cuts_k and not isinstance(b, Packed) and a.shape[-1]:
-            return self._sum_of_pieces(a, b, start).convert(write).reshape(shape)
-        return self.kernels.dot(a, b, start, self.profile.unit, read, write).reshape(shape)
-
-    def _sum_of_pieces(self, a: Floats, b: Floats, start: Floats | None) -> Term:
-        profile, depth = self.profile, a.shape[-1]
-        tile = profile.split_k_tile or profile.unit.block
-        length = -(-depth // (tile * profile.split_k)) * tile
-
-        def chain(first: int, end: int) -> Term:
-            operands = a[..., first:end], b[..., first:end, :], None if first else start
-            return self.float32(
-                self.kernels.dot(*operands, profile.unit, profile.to_operands, TO_FP32)
-            )
-
-        def part(first: int) -> Term:
-            end, step = min(first + length, depth), profile.promotion_interval or length
-            return reduce(add, (chain(k, min(k + step, end)) for k in range(first, end, step)))
-
-        return reduce(add, map(part, range(0, depth, length)))
+        write = write or self.numerics.storage
+        if self.numerics.cuts_k and not isinstance(b, Packed) and a.shape[-1]:
+            total = product_in_parts(self.kernels, self.numerics, a, b, start)
+            return self.kernels.round(total, write).reshape(shape)
+        return self.kernels.dot(a, b, start, self.numerics.unit, read, write).reshape(shape)
 
     def affine(self, a: Array, b: Array | Packed, bias: Term | None, alpha: float = 1) -> Floats:
         """alpha * (a @ b) + bias. A bias can start the sum only if alpha is 1."""
         if bias is None and alpha == 1:
             return self.matmul(a, b)
-        if bias is not None and alpha == 1 and self.profile.bias == "accumulator":
-            return self.matmul(a, b, start=bias.convert(Conversion(self.profile.unit.output)))
+        if bias is not None and alpha == 1 and self.numerics.bias == "accumulator":
+            return self.matmul(a, b, start=bias.convert(Conversion(self.numerics.unit.output)))
         total = self.float32(self.matmul(a, b, TO_FP32))
         total = total if alpha == 1 else alpha * total
         return self.write(total if bias is None else total + bias)
 
     def read(self, x: Floats) -> Term:
         """Starts a float32 formula from an operand rounded to storage."""
-        return Term(self.kernels, x, self.profile.to_storage)
+        return Term(self, x, self.numerics.storage)
 
     def float32(self, x: Array | float) -> Term:
         """Starts a float32 formula from a value that is not to be rounded to storage."""
-        return Term(self.kernels, np.asarray(x, np.float32))
+        return Term(self, np.asarray(x, np.float32))
 
     def write(self, result: Term) -> Floats:
         """Ends a float32 formula with its one rounding to storage."""
-        return result.convert(self.profile.to_storage)
+        return result.convert(self.numerics.storage)
+
+    def write_statistic(self, result: Term) -> Floats:
+        """The same for a result that is declared float32, whatever the inputs' dtype."""
+        return result.values if self.numerics.results == "declared" else self.write(result)
+
+    def result_dtype(self, declared: np.dtype[Any]) -> np.dtype[Any]:
+        """The dtype in which a result passes on."""
+        widened = self.numerics.results == "widened" and declared in HALF_DTYPES
+        return np.dtype(np.float32) if widened else declared
 
 
 def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.kernels.protocol import Binary, Kernels, Reduction, Unary
+from fakelowp.kernels.protocol import Binary, Reduction, Unary
+from fakelowp.ops.core.long_sums import sum_in_blocks
+
+if TYPE_CHECKING:
+    from fakelowp.ops.core.context import Context
 
 Operand: TypeAlias = "Term | float"
 
@@ -18,7 +22,7 @@ def _infix(op: Binary, swap: bool = False) -> Callable[["Term", Operand], "Term"
     def method(self: "Term", other: Operand) -> "Term":
         a, b = self.values, other.values if isinstance(other, Term) else np.asarray(other, "f4")
         a, b = (b, a) if swap else (a, b)
-        return Term(self.kernels, partial(self.kernels.binary, op, a, b, TO_FP32))
+        return Term(self.ctx, partial(self.kernels.binary, op, a, b, TO_FP32))
 
     return method
 
@@ -30,15 +34,15 @@ class Term:
     its result is rounded, and a `pending` rounding of given values joins their first use.
     """
 
-    __slots__ = ("_pending", "_source", "kernels")
+    __slots__ = ("_pending", "_source", "ctx", "kernels")
 
     def __init__(
         self,
-        kernels: Kernels,
+        ctx: "Context",
         source: Floats | Callable[[Conversion], Floats],
         pending: Conversion = TO_FP32,
     ) -> None:
-        self.kernels, self._source, self._pending = kernels, source, pending
+        self.ctx, self.kernels, self._source, self._pending = ctx, ctx.kernels, source, pending
 
     @property
     def _unrounded(self) -> Floats:
@@ -64,10 +68,10 @@ class Term:
     maximum, minimum, power = _infix("max"), _infix("min"), _infix("pow")
 
     def apply(self, op: Unary) -> "Term":
-        return Term(self.kernels, partial(self.kernels.unary, op, self._unrounded, self._pending))
+        return Term(self.ctx, partial(self.kernels.unary, op, self._unrounded, self._pending))
 
     def where(self, condition: Array, otherwise: "Term") -> "Term":
-        return Term(self.kernels, np.where(condition, self.values, otherwise.values))
+        return Term(self.ctx, np.where(condition, self.values, otherwise.values))
 
     def reduce(self, op: Reduction, axes: Sequence[int]) -> "Term":
         """Folds the given non-negative axes in row-major order, and keeps them with extent 1."""
@@ -77,8 +81,11 @@ class Term:
         x = np.moveaxis(x, axes, range(first, first + len(axes)))
         parts = x.shape[:first], x.shape[first : first + len(axes)], x.shape[first + len(axes) :]
         lines = x.reshape([math.prod(part) for part in parts])
-        folded = self.kernels.reduce(op, lines, self._pending, TO_FP32)
-        return Term(self.kernels, folded.reshape(shape))
+        if op == "sum":
+            folded = sum_in_blocks(self.kernels, lines, self._pending, self.ctx.numerics.sum_block)
+        else:
+            folded = self.kernels.reduce(op, lines, self._pending, TO_FP32)
+        return Term(self.ctx, folded.reshape(shape))
 
     def mean(self, axes: Sequence[int]) -> "Term":
         return self.reduce("sum", axes) / math.prod(self._unrounded.shape[axis] for axis in axes)

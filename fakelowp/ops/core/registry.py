@@ -1,6 +1,6 @@
 """The one table of graph operators.
 
-An operator is a function `(machine, *inputs, **attributes)`. Its signature is also its contract:
+An operator is a function `(ctx, *inputs, **attributes)`. Its signature is also its contract:
 an attribute that it does not name, or a value outside a `Literal` annotation, makes a node
 unsupported. A keyword `outputs` receives the node's number of outputs.
 """
@@ -12,11 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
-import numpy as np
-
 from fakelowp._types import Array
-from fakelowp.arithmetic.formats import is_float
-from fakelowp.ops.core.context import Context
 
 DOMAIN = "ai.fakelowp"
 OLDEST_OPSET = 11
@@ -43,6 +39,19 @@ class Operator:
     types_outputs: bool = False
     # Positions of outputs that stay float32 in any case.
     float32_outputs: Collection[int] = ()
+    # Given float64, it computes in that. It is one exact or correctly rounded IEEE operation.
+    takes_float64: bool = False
+    # Its results are among its operands, but for the sign, so it adds no rounding of its own.
+    selects: bool = False
+    # Its result holds each element of its first input exactly once.
+    rearranges: bool = False
+    # It adds or subtracts its inputs' elements, so they can cancel.
+    adds: bool = False
+    # It can drop a value's fraction.
+    truncates: bool = False
+    # How its result depends on an order of summation: not at all, through one sum in which it is
+    # "monotonic", or in some "other" way.
+    order: Literal["none", "monotonic", "other"] = "none"
     # Devices' own definitions, by Profile.operators. They have the signature of `function`.
     variants: dict[str, Callable[..., Any]] = field(default_factory=dict, compare=False)
 
@@ -65,56 +74,9 @@ class Operator:
                 return f"{name}={value!r} is not implemented"
         return None
 
-    def constant(self, ctx: Context, position: int, value: Array, attributes: Attributes) -> Any:
-        """Does once, for a constant input, what every run would otherwise do."""
-        if self.moves or position in self.control_inputs or value.dtype != np.float32:
-            return value
-        if position not in self.operands:
-            # A variant may read its input unrounded.
-            return value if ctx.profile.operators in self.variants else ctx.store(value)
-        # A packed matrix cannot be cut into pieces of k.
-        if (
-            position == self.operands[1]
-            and self.as_matrix
-            and value.ndim == 2
-            and not ctx.profile.cuts_k
-        ):
-            return ctx.pack(self.as_matrix(value, attributes))
-        return value
-
-    def bind(
-        self, ctx: Context, attributes: Attributes, outputs: int
-    ) -> Callable[..., list[Array]]:
-        keywords = {**attributes, "outputs": outputs} if "outputs" in self.keywords else attributes
-        function = self.variants.get(ctx.profile.operators, self.function)
-        left_alone = {*self.control_inputs, *self.operands}
-
-        def run(*inputs: Any) -> list[Array]:
-            floats = (
-                []
-                if self.moves
-                else [i for i, x in enumerate(inputs) if x is not None and is_float(x.dtype)]
-            )
-            arguments = list(inputs)
-            for i in floats:
-                if i not in left_alone:
-                    arguments[i] = ctx.widen(inputs[i])
-            returned = function(ctx, *arguments, **keywords)
-            results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
-            if (
-                floats
-                and not self.types_outputs
-                and (dtype := inputs[floats[0]].dtype) != np.float32
-            ):
-                return [
-                    y.astype(dtype)
-                    if y.dtype == np.float32 and i not in self.float32_outputs
-                    else y
-                    for i, y in enumerate(results)
-                ]
-            return results
-
-        return run
+    def computes(self, attributes: Attributes) -> bool:
+        """A scatter moves data, unless it has a reduction."""
+        return not self.moves or attributes.get("reduction", "none") != "none"
 
 
 REGISTERED: dict[tuple[str, str], list[Operator]] = {}

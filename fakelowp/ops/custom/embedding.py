@@ -38,11 +38,11 @@ def pool(
     bags = _checked_bags(ctx, table, indices, lengths, weights, bits)
     if pooling not in POOLINGS[bags.bits]:
         raise unknown(f"arithmetic for a {bags.bits}-bit table:", pooling, POOLINGS[bags.bits])
-    if pooling != "float32" and ctx.profile.storage != FP16:
+    if pooling != "float32" and ctx.numerics.storage.format != FP16:
         raise ValueError(
             f"the arithmetic {pooling!r} needs a profile that stores fp16, such as nnpi"
         )
-    sums = ctx.kernels.pool_rows(bags, pooling, ctx.profile.to_storage, flush_subnormals)
+    sums = ctx.kernels.pool_rows(bags, pooling, ctx.numerics.storage, flush_subnormals)
     result = ctx.float32(sums)
     if mode == "mean":
         share = (1 / ctx.float32(np.maximum(lengths, 1)[:, None])).values

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from fakelowp._types import Array
-from fakelowp.ops.core.checks import check_float, trailing_axes
+from fakelowp.ops.core.checks import check_float, checked_affine, trailing_axes
 from fakelowp.ops.core.context import Context, matmul_shape
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.registry import DOMAIN, operator
@@ -15,7 +15,9 @@ from fakelowp.ops.standard.quantization import offset_product, to_codes
 UINT8 = np.dtype(np.uint8)
 
 
-@operator("EmbeddingBag", domain=DOMAIN, control_inputs=[0, 1, 2], types_outputs=True)
+@operator(
+    "EmbeddingBag", domain=DOMAIN, control_inputs=[0, 1, 2], types_outputs=True, order="other"
+)
 def embedding_bag(
     ctx: Context,
     table: Array,
@@ -36,22 +38,7 @@ def logit(ctx: Context, x: Array, *, eps: float = 1e-6) -> Array:
     return ctx.write((p / (1 - p)).apply("log"))
 
 
-def checked_affine(
-    x: Array, axis: int, gamma: Array | None, beta: Array | None
-) -> tuple[Array, Array] | None:
-    """Shaped like the normalised axes."""
-    check_float(x, gamma, beta)
-    shape = x.shape[trailing_axes(x, axis).start :]
-    if 0 in shape:
-        raise ValueError("the normalised axes must not be empty")
-    if gamma is None and beta is None:
-        return None
-    if gamma is None or beta is None or not gamma.size == beta.size == np.prod(shape):
-        raise ValueError(f"gamma and beta must both have {np.prod(shape)} elements")
-    return gamma.reshape(shape), beta.reshape(shape)
-
-
-@operator("LayerNorm", domain=DOMAIN)
+@operator("LayerNorm", domain=DOMAIN, order="other")
 def layer_norm(
     ctx: Context,
     x: Array,

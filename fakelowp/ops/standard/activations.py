@@ -69,13 +69,13 @@ def gelu(ctx: Context, x: Array, *, approximate: Literal["none", "tanh"] = "none
     return ctx.write(0.5 * v * (1 + gate))
 
 
-@operator("Softmax", since=13)
+@operator("Softmax", since=13, order="other")
 def softmax(ctx: Context, x: Array, *, axis: int = -1) -> Array:
     check_float(x)
     return ctx.softmax(x, axis)
 
 
-@operator("Softmax")
+@operator("Softmax", order="other")
 def softmax_of_trailing_axes(ctx: Context, x: Array, *, axis: int = 1) -> Array:
     first = trailing_axes(x, axis).start
     rows = x.reshape(*x.shape[:first], math.prod(x.shape[first:]))
@@ -92,11 +92,11 @@ def _log_softmax(ctx: Context, x: Array, axes: range) -> Array:
     return ctx.write(gaps - (below + ties).apply("log1p"))
 
 
-@operator("LogSoftmax", since=13)
+@operator("LogSoftmax", since=13, order="other")
 def log_softmax(ctx: Context, x: Array, *, axis: int = -1) -> Array:
     return _log_softmax(ctx, x, trailing_axes(x, axis)[:1])
 
 
-@operator("LogSoftmax")
+@operator("LogSoftmax", order="other")
 def log_softmax_of_trailing_axes(ctx: Context, x: Array, *, axis: int = 1) -> Array:
     return _log_softmax(ctx, x, trailing_axes(x, axis))

@@ -35,7 +35,11 @@ def _to_integers(x: Array, dtype: np.dtype[Any]) -> Array:
 def convert(ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True) -> Array:
     if not is_float(x.dtype) and not is_float(dtype):
         return x.astype(dtype)
-    x = ctx.store(x if is_float(x.dtype) else _integers_to_double(x))
+    dtype = ctx.result_dtype(dtype)
+    if ctx.numerics.results != "declared":
+        x = ctx.store(x if is_float(x.dtype) else _integers_to_double(x))
+    elif not is_float(x.dtype):
+        x = x.astype(np.float64) if dtype == np.float64 else _integers_to_double(x)
     if dtype.kind in "iu":
         return _to_integers(x, dtype)
     if format := DTYPE_FORMATS.get(dtype):
@@ -43,14 +47,14 @@ def convert(ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True)
     return x.astype(dtype, copy=False)
 
 
-@operator("Cast", types_outputs=True)
+@operator("Cast", types_outputs=True, takes_float64=True, truncates=True)
 def cast(
     ctx: Context, x: Array, *, to: _DataType, saturate: int = 1, round_mode: _RoundMode = "up"
 ) -> Array:
     return convert(ctx, x, dtype_of(to), bool(saturate))
 
 
-@operator("CastLike", control_inputs=[1], types_outputs=True)
+@operator("CastLike", control_inputs=[1], types_outputs=True, takes_float64=True)
 def cast_like(
     ctx: Context, x: Array, like: Array, *, saturate: int = 1, round_mode: _RoundMode = "up"
 ) -> Array:

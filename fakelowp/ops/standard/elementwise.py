@@ -1,8 +1,8 @@
-"""Element-wise arithmetic, comparisons and logic. Integers take NumPy's exact operations."""
+"""Element-wise arithmetic, comparisons and logic. Integers and float64 take NumPy's operations."""
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -12,45 +12,21 @@ from fakelowp.ops.core.checks import check_float, check_same_dtype
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import operator
 
+_InNumPy: TypeAlias = Callable[..., Array]
+
 
 def _check_divisor(b: Array) -> None:
     if not b.all():
         raise ValueError("an integer is divided by zero")
 
 
-def _divide_toward_zero(a: Array, b: Array) -> Array:
+def _divide(a: Array, b: Array) -> Array:
+    """Integers are divided toward zero."""
+    if a.dtype == np.float64:
+        return np.asarray(a / b)
     _check_divisor(b)
     return np.asarray((a - np.fmod(a, b)) // b)
 
-
-# ONNX's name: the kernel for floats, and the function for integers if they are allowed.
-_UNARY: dict[str, tuple[Unary, Callable[[Array], Array] | None]] = {
-    "Abs": ("abs", np.abs),
-    "Ceil": ("ceil", None),
-    "Cos": ("cos", None),
-    "Erf": ("erf", None),
-    "Exp": ("exp", None),
-    "Floor": ("floor", None),
-    "Log": ("log", None),
-    "Neg": ("neg", np.negative),
-    "Relu": ("relu", lambda x: np.maximum(x, 0)),
-    "Round": ("rint", None),
-    "Sigmoid": ("sigmoid", None),
-    "Sign": ("sign", np.sign),
-    "Sin": ("sin", None),
-    "Softplus": ("softplus", None),
-    "Sqrt": ("sqrt", None),
-    "Tanh": ("tanh", None),
-}
-
-_BINARY: dict[str, tuple[Binary, Callable[[Array, Array], Array]]] = {
-    "Add": ("add", np.add),
-    "Div": ("div", _divide_toward_zero),
-    "Max": ("max", np.maximum),
-    "Min": ("min", np.minimum),
-    "Mul": ("mul", np.multiply),
-    "Sub": ("sub", np.subtract),
-}
 
 _PREDICATES: dict[str, np.ufunc] = {
     "And": np.logical_and,
@@ -66,21 +42,61 @@ _PREDICATES: dict[str, np.ufunc] = {
 }
 
 
-def _unary(name: str, ctx: Context, x: Array) -> Array:
-    kernel, on_integers = _UNARY[name]
-    if on_integers and x.dtype.kind in "iu":
-        return on_integers(x)
-    check_float(x)
-    return ctx.unary(kernel, x)
+def _unary(
+    kernel: Unary, in_numpy: _InNumPy | None, integers: bool, ctx: Context, x: Array
+) -> Array:
+    if not (integers and x.dtype.kind in "iu"):
+        check_float(x)
+    return in_numpy(x) if in_numpy and x.dtype != np.float32 else ctx.unary(kernel, x)
 
 
-def _binary(name: str, ctx: Context, *inputs: Array) -> Array:
+def _binary(kernel: Binary, in_numpy: _InNumPy, ctx: Context, *inputs: Array) -> Array:
     """Max and Min take any number of inputs; they only select, so folding rounds nothing twice."""
-    kernel, on_integers = _BINARY[name]
     check_same_dtype(*inputs)
     if inputs[0].dtype != np.float32:
-        return reduce(on_integers, inputs)
+        return reduce(in_numpy, inputs)
     return reduce(partial(ctx.binary, kernel), inputs) if inputs[1:] else ctx.store(inputs[0])
+
+
+def _register_unary(
+    name: str,
+    kernel: Unary,
+    in_numpy: _InNumPy | None = None,
+    integers: bool = False,
+    **facts: bool,
+) -> None:
+    """`in_numpy` is for float64, and for `integers` if those are allowed."""
+    function = partial(_unary, kernel, in_numpy, integers)
+    operator(name, takes_float64=in_numpy is not None, **facts)(function)
+
+
+def _register_binary(name: str, kernel: Binary, in_numpy: _InNumPy, **facts: bool) -> None:
+    operator(name, takes_float64=True, **facts)(partial(_binary, kernel, in_numpy))
+
+
+_register_unary("Abs", "abs", np.abs, integers=True, selects=True)
+_register_unary("Ceil", "ceil", np.ceil, truncates=True)
+_register_unary("Cos", "cos")
+_register_unary("Erf", "erf")
+_register_unary("Exp", "exp")
+_register_unary("Floor", "floor", np.floor, truncates=True)
+_register_unary("Log", "log")
+_register_unary("Neg", "neg", np.negative, integers=True, selects=True)
+_register_unary("Relu", "relu", lambda x: np.where(x < 0, 0, x), integers=True, selects=True)
+_register_unary("Round", "rint", np.rint, truncates=True)
+_register_unary("Sigmoid", "sigmoid")
+_register_unary("Sign", "sign", np.sign, integers=True)
+_register_unary("Sin", "sin")
+_register_unary("Softplus", "softplus")
+_register_unary("Sqrt", "sqrt", np.sqrt)
+_register_unary("Tanh", "tanh")
+
+_register_binary("Add", "add", np.add, adds=True)
+_register_binary("Div", "div", _divide)
+_register_binary("Max", "max", np.maximum, selects=True)
+_register_binary("Min", "min", np.minimum, selects=True)
+_register_binary("Mul", "mul", np.multiply)
+_register_binary("Sub", "sub", np.subtract, adds=True)
 
 
 def _predicate(name: str, ctx: Context, *inputs: Array) -> Array:
@@ -88,14 +104,13 @@ def _predicate(name: str, ctx: Context, *inputs: Array) -> Array:
     return np.asarray(_PREDICATES[name](*(ctx.store_if_float(x) for x in inputs)))
 
 
-for _table, _function in (_UNARY, _unary), (_BINARY, _binary), (_PREDICATES, _predicate):
-    for _name in _table:
-        operator(_name)(partial(_function, _name))
+for _name in _PREDICATES:
+    operator(_name, takes_float64=True)(partial(_predicate, _name))
 
 
-@operator("IsInf")
+@operator("IsInf", takes_float64=True)
 def is_inf(ctx: Context, x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
-    x = ctx.store(x)
+    x = ctx.store_if_float(x)
     return np.asarray(np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative)))
 
 
@@ -112,19 +127,19 @@ def power(ctx: Context, x: Array, y: Array) -> Array:
     return np.where((y < 0) & (np.abs(x) != 1), 0, whole)
 
 
-@operator("Reciprocal")
+@operator("Reciprocal", takes_float64=True)
 def reciprocal(ctx: Context, x: Array) -> Array:
     check_float(x)
-    return ctx.write(1 / ctx.read(x))
+    return np.asarray(1 / x) if x.dtype == np.float64 else ctx.write(1 / ctx.read(x))
 
 
-@operator("Sum")
+@operator("Sum", order="other", adds=True)
 def add_all(ctx: Context, *inputs: Array) -> Array:
     check_float(*inputs)
     return ctx.write(sum(map(ctx.read, inputs[1:]), start=ctx.read(inputs[0])))
 
 
-@operator("Mean")
+@operator("Mean", order="other", adds=True)
 def mean(ctx: Context, *inputs: Array) -> Array:
     check_float(*inputs)
     return ctx.write(sum(map(ctx.read, inputs[1:]), start=ctx.read(inputs[0])) / len(inputs))
@@ -141,7 +156,7 @@ def modulo(ctx: Context, a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Arra
     return ctx.store(np.asarray(remainder(ctx.store(a), ctx.store(b))))
 
 
-@operator("Clip")
+@operator("Clip", selects=True, takes_float64=True)
 def clip(ctx: Context, x: Array, low: Array | None = None, high: Array | None = None) -> Array:
-    x = _binary("Max", ctx, x) if low is None else _binary("Max", ctx, x, low)
-    return x if high is None else _binary("Min", ctx, x, high)
+    x = _binary("max", np.maximum, ctx, *([x] if low is None else [x, low]))
+    return x if high is None else _binary("min", np.minimum, ctx, x, high)

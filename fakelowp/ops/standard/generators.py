@@ -10,6 +10,7 @@ from fakelowp.kernels.protocol import check_size
 from fakelowp.ops.core.checks import check_float
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import operator
+from fakelowp.ops.standard.casts import convert
 
 
 @operator("Range", control_inputs=[0, 1, 2])
@@ -21,7 +22,10 @@ def count_up(
     check_size([count])
     if not is_float(start.dtype):
         return np.asarray(np.arange(first, last, step), start.dtype)
-    return ctx.store(first + np.arange(count) * step)
+    values = first + np.arange(count) * step
+    if ctx.numerics.results != "declared":
+        return ctx.store(values)
+    return convert(ctx, values, start.dtype)
 
 
 @operator("Dropout", moves=True, control_inputs=[1, 2])
@@ -41,4 +45,4 @@ def dropout(
     ratio = ratio if rate is None else rate.item()
     kept = np.random.RandomState(seed % 2**32).uniform(0, 1, x.shape) >= ratio
     scaled = ctx.read(ctx.widen(x)) * ctx.float32(np.asarray(kept)) / (1 - ratio)
-    return ctx.write(scaled).astype(x.dtype), np.asarray(kept)
+    return ctx.write(scaled).astype(ctx.result_dtype(x.dtype)), np.asarray(kept)

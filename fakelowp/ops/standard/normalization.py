@@ -22,7 +22,7 @@ def standardize(x: Term, axes: Sequence[int], epsilon: float) -> tuple[Term, Ter
     return centred * inverse_deviation, mean, inverse_deviation
 
 
-@operator("LayerNormalization", float32_outputs=[1, 2])
+@operator("LayerNormalization", float32_outputs=[1, 2], order="other")
 def layer_normalization(
     ctx: Context,
     x: Array,
@@ -36,12 +36,11 @@ def layer_normalization(
     check_float(x, scale, bias)
     y, mean, inverse_deviation = standardize(ctx.read(x), trailing_axes(x, axis), epsilon)
     y = y * ctx.read(scale)
-    return tuple(
-        map(ctx.write, (y if bias is None else y + ctx.read(bias), mean, inverse_deviation))
-    )
+    y = y if bias is None else y + ctx.read(bias)
+    return ctx.write(y), ctx.write_statistic(mean), ctx.write_statistic(inverse_deviation)
 
 
-@operator("RMSNormalization")
+@operator("RMSNormalization", order="other")
 def rms_normalization(
     ctx: Context,
     x: Array,
@@ -96,14 +95,14 @@ def _normalize_groups(
     return ctx.write(ctx.float32(y) * gamma + beta)
 
 
-@operator("InstanceNormalization")
+@operator("InstanceNormalization", order="other")
 def instance_normalization(
     ctx: Context, x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5
 ) -> Array:
     return _normalize_groups(ctx, x, scale, bias, scale.size, epsilon)
 
 
-@operator("GroupNormalization")
+@operator("GroupNormalization", order="other")
 def group_normalization(
     ctx: Context,
     x: Array,

@@ -77,7 +77,8 @@ def dequantize_linear(
 ) -> Array:
     steps = less_zero_point(ctx, x, spread(zero_point, x, axis, block_size))
     y = ctx.write(steps * ctx.float32(spread(scale, x, axis, block_size)))
-    return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype, copy=False)
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    return y.astype(ctx.result_dtype(dtype), copy=False)
 
 
 @operator("DynamicQuantizeLinear")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -44,6 +45,15 @@ _REDUCTIONS: dict[str, tuple[Callable[[Term, _Axes], Term], Callable[[Array, _Ax
     ),
 }
 
+_FACTS: dict[str, dict[str, Any]] = {
+    "ReduceL2": {"order": "monotonic"},
+    "ReduceMax": {"selects": True},
+    "ReduceMean": {"order": "monotonic", "adds": True},
+    "ReduceMin": {"selects": True},
+    "ReduceProd": {"order": "other"},
+    "ReduceSum": {"order": "monotonic", "adds": True},
+}
+
 
 def _reduce(
     name: str,
@@ -83,12 +93,12 @@ def _position_of(
 
 
 for _name in _REDUCTIONS:
-    operator(_name, control_inputs=[1])(partial(_reduce, _name))
-operator("ArgMax")(partial(_position_of, np.argmax))
-operator("ArgMin")(partial(_position_of, np.argmin))
+    operator(_name, control_inputs=[1], **_FACTS[_name])(partial(_reduce, _name))
+operator("ArgMax", takes_float64=True)(partial(_position_of, np.argmax))
+operator("ArgMin", takes_float64=True)(partial(_position_of, np.argmin))
 
 
-@operator("TopK", control_inputs=[1])
+@operator("TopK", control_inputs=[1], takes_float64=True)
 def top_k(
     ctx: Context, x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
@@ -104,7 +114,7 @@ def top_k(
     return np.take_along_axis(x, order, axis), order
 
 
-@operator("CumSum", control_inputs=[1])
+@operator("CumSum", control_inputs=[1], order="other")
 def cumulative_sum(
     ctx: Context, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0
 ) -> Array:

@@ -14,11 +14,12 @@ from fakelowp._types import Array, ArrayLike, Floats
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import FP32, Format, FormatLike, get_format
+from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.arithmetic.units import AlignedSum, BlockUnit, Chain, PairwiseSum, Unit
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.reference.rounding import flush
-from fakelowp.ops.api.arrays import to_floats
+from fakelowp.ops.api.arrays import product_numerics, to_declared, to_floats
 from fakelowp.ops.core.context import matmul_shape
 from fakelowp.testing.compare.comparison import Comparison, Pair
 
@@ -146,11 +147,16 @@ def sum_interval(
 @ieee_defaults
 def matmul_bound(a: ArrayLike, b: ArrayLike, *, profile: ProfileLike = DEFAULT_PROFILE) -> Bound:
     """Where `a @ b` lies if a device has the profile's formats, but sums in an order of its own."""
-    chosen, a, b = get_profile(profile), to_floats(a, "a"), to_floats(b, "b")
+    left, right = to_floats(a, "a"), to_floats(b, "b")
+    numerics = product_numerics(get_profile(profile), a, b)
+    a, b = (
+        reference.round(x, to, numerics.operand_rounding)
+        for x, to in zip((left, right), numerics.operands, strict=True)
+    )
     matmul_shape(a.shape, b.shape)
     return Bound(
-        *dot_interval(a, b, None, chosen.unit, chosen.to_operands, chosen.to_storage),
-        chosen.storage,
+        *dot_interval(a, b, None, numerics.unit, numerics.operands, numerics.storage),
+        numerics.storage.format,
     )
 
 
@@ -163,5 +169,6 @@ def sum_bound(
     accumulator: FormatLike = "fp32",
 ) -> Bound:
     """Where `x.sum(axis)` lies, in any order, with terms and result in the profile's storage."""
-    to = get_profile(profile).to_storage
+    chosen = get_profile(profile)
+    to = chosen.resolve(NodeLabels("ReduceSum"), [to_declared(x, "x", chosen).dtype]).storage
     return Bound(*sum_interval(to_floats(x, "x"), axis, get_format(accumulator), to, to), to.format)

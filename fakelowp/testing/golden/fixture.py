@@ -1,11 +1,14 @@
 """What the pytest fixture `golden` hands to a test."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import ProfileLike
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.selectors import Selectors, get_selects
 from fakelowp.graph.backends import BackendLike
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.testing.golden.container import SUFFIX
@@ -27,21 +30,26 @@ class GoldenFixture:
         *,
         profile: ProfileLike | None = None,
         backend: BackendLike = "native",
-        keep_fp32: Iterable[str] = (),
+        keep_fp32: Selectors = (),
     ) -> list[Array]:
         """Runs the model, checks its outputs against this test's file, and returns them.
 
         A test's later calls use numbered files.
         """
         __tracebackhide__ = True
-        path = Path(f"{self.stem}{f'+{len(self.used) + 1}' * bool(self.used)}{SUFFIX}")
+        number = f"+{len(self.used) + 1}" if self.used else ""
+        path = Path(f"{self.stem}{number}{SUFFIX}")
         self.used.append(str(path))
-        fresh = Golden.record(model, feeds, profile=profile, backend=backend, keep_fp32=keep_fp32)
+        kept = get_selects(keep_fp32)
+        record = partial(Golden.record, model, feeds, backend=backend, keep_fp32=kept)
+        fresh = record(profile=profile)
         if self.update:
             fresh.save(path)
         elif not path.exists():
             raise AssertionError(f"there is no golden file {path}; to record it, {_HOW_TO_RECORD}")
         stored = Golden.load(path)
+        if _is_older_form(stored.profile, fresh.profile):
+            fresh = record(profile=stored.profile)
         if changed := _changes(fresh, stored):
             raise AssertionError(
                 f"{path} differs in its {changed}; if that is meant, {_HOW_TO_RECORD}"
@@ -49,6 +57,11 @@ class GoldenFixture:
         if not (replay := stored.compare(list(fresh.outputs.values()))):
             raise AssertionError(f"the outputs differ from {path}\n{replay}")
         return list(fresh.outputs.values())
+
+
+def _is_older_form(stored: Profile | None, wanted: Profile | None) -> bool:
+    """Whether `stored` is how format version 1 wrote `wanted`. Such a file keeps its meaning."""
+    return bool(stored and wanted and stored.legacy and stored == replace(wanted, units=()))
 
 
 def _changes(fresh: Golden, stored: Golden) -> str:

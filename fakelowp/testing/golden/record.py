@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.selectors import Selectors, get_selects
 from fakelowp.errors import HostFallbackWarning
 from fakelowp.graph.backends import BackendLike, get_backend, ignores_profile
 from fakelowp.graph.io import onnxifi
@@ -27,7 +28,7 @@ from fakelowp.graph.session import Session
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.testing.compare.comparison import proves_nothing
 from fakelowp.testing.golden import container
-from fakelowp.testing.verify.trials import check_comparable, difference
+from fakelowp.testing.verify.trials import check_comparable, comparison_format, difference
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Golden:
         *,
         profile: ProfileLike | None = None,
         backend: BackendLike = "native",
-        keep_fp32: Iterable[str] = (),
+        keep_fp32: Selectors = (),
     ) -> "Golden":
         """Runs the model. `profile` defaults to what an offloaded model stores, else fp16-acc32."""
         stored = {s.profile for s in map(onnxifi.stored_for, load_model(model).graph) if s}
@@ -79,7 +80,7 @@ class Golden:
                 "this backend ignores the profile, so its outputs are no profile's bits;"
                 " record on native"
             )
-        kept = [keep_fp32] if isinstance(keep_fp32, str) else sorted(keep_fp32)
+        kept = sorted(map(str, get_selects(keep_fp32)))
         session = Session(model, profile=chosen, backend=backend, keep_fp32=kept)
         outputs = dict(zip(session.output_names, session.run(None, feeds), strict=True))
         check_comparable(outputs, outputs.values())
@@ -163,16 +164,15 @@ class Golden:
         )
 
     def compare(self, results: Sequence[Array], approximate: bool = False) -> Replay:
-        format = self.profile.storage if self.profile else None
+        format = comparison_format(self.profile)
         problems = [
             f"output {name!r}: {problem}"
             for (name, stored), found in zip(self.outputs.items(), results, strict=True)
             if (problem := difference(found, stored, format, approximate))
         ]
         idle = proves_nothing(self.outputs.values())
-        return Replay(
-            problems, ["every stored output is NaN or empty, which proves nothing"] * idle
-        )
+        notes = ["every stored output is NaN or empty, which proves nothing"] if idle else []
+        return Replay(problems, notes)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Writes model.onnx and test_data_set_0, as in ONNX's own tests, and profile.toml."""

@@ -1,37 +1,21 @@
 """Judges a backend that sums in an order of its own. Bounds do not compose, so it goes by node."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from fakelowp._types import Array, ArrayLike
-from fakelowp.graph.nodes import describe, operator_objection
+from fakelowp.graph.nodes import describe, operator_objection, operator_of
 from fakelowp.graph.passes.partition import Region
 from fakelowp.graph.passes.placement import Target
+from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.runtime.compiler import compile_nodes
 from fakelowp.graph.runtime.feeds import checked_feeds
 from fakelowp.graph.runtime.stepping import step_through
 from fakelowp.testing.compare.bounds import Bound
 from fakelowp.testing.verify.interval_kernels import IntervalKernels
 from fakelowp.testing.verify.trials import Outcome, Trial
-
-# Their result is monotonic in a single sum.
-_BOUNDED = {
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "GlobalAveragePool",
-    "MatMul",
-    "ReduceL2",
-    "ReduceMean",
-    "ReduceSum",
-}
-# Their result depends on the order of sums, or of products, in ways that are not bounded here.
-_UNBOUNDED = {
-    "Attention", "AveragePool", "CumSum", "Einsum", "EmbeddingBag", "GroupNormalization",
-    "InstanceNormalization", "LayerNorm", "LayerNormalization", "LogSoftmax", "Mean",
-    "RMSNormalization", "ReduceProd", "Softmax", "Sum",
-}  # fmt: skip
 
 
 def run_in_any_order(trial: Trial, feeds: Mapping[str, ArrayLike]) -> Outcome:
@@ -46,9 +30,11 @@ def run_in_any_order(trial: Trial, feeds: Mapping[str, ArrayLike]) -> Outcome:
         if (target := trial.placement.targets[node]) is None:
             continue
         alone = Trial(region.to_model(trial.model.opset_imports), target.profile, target.backend)
-        bounded = node.op_type in _BOUNDED and not operator_objection(node)
+        operator = operator_of(node)
+        order = operator.order if operator else "none"
+        bounded = order == "monotonic" and not operator_objection(node, target.profile)
         outcome = alone.run(inputs, [_bound(region, target, inputs)] if bounded else None)
-        if outcome.numerical and node.op_type in _UNBOUNDED:
+        if outcome.numerical and order == "other":
             unjudged.append(describe(node))
         elif outcome.status == "failed":
             return Outcome("failed", f"{describe(node)}: {outcome.explanation}")
@@ -63,8 +49,12 @@ def run_in_any_order(trial: Trial, feeds: Mapping[str, ArrayLike]) -> Outcome:
 
 
 def _bound(region: Region, target: Target, inputs: Mapping[str, Array]) -> Bound:
+    # One interval has to hold the whole sum, so it is not cut into blocks.
+    profile = replace(profile_for(region.nodes[0], target.profile), sum_block=0)
     a, b = (
-        compile_nodes(region.nodes, region.outputs, IntervalKernels(end), target.profile)(inputs)[0]
+        compile_nodes(region.nodes, region.outputs, IntervalKernels(end), profile)(inputs)[0]
         for end in (0, 1)
     )
-    return Bound(np.minimum(a, b), np.maximum(a, b), target.profile.storage)
+    format = profile.resolve(dtypes=[a.dtype]).storage.format
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    return Bound(np.minimum(a, b), np.maximum(a, b), format)

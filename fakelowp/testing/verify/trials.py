@@ -1,13 +1,15 @@
 """One run of a backend against the reference."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from fakelowp._messages import one_line
 from fakelowp._types import Array, ArrayLike
-from fakelowp.arithmetic.catalog import PROFILES
+from fakelowp.arithmetic.catalog import in_float32
 from fakelowp.arithmetic.formats import Format, is_float
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import Backend, get_backend, ignores_profile
@@ -15,6 +17,7 @@ from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.graph.nodes import name_of, operator_objection
 from fakelowp.graph.passes.placement import Placement, Target, place
+from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.runtime.feeds import checked_feeds, describe_input
 from fakelowp.graph.runtime.program import Program, Step
 from fakelowp.graph.runtime.regions import build_program
@@ -58,16 +61,18 @@ class Trial:
 
     def on_reference(self) -> Placement:
         twins = {
-            target: Target(
-                PROFILES["fp32"] if self.approximate else target.profile, get_backend("reference")
+            target: replace(
+                target,
+                profile=in_float32(target.profile) if self.approximate else target.profile,
+                backend=get_backend("reference"),
             )
             for target in self.targets
         }
-        targets = {
-            node: twins[target] if target and not operator_objection(node) else None
-            for node, target in self.placement.targets.items()
-        }
-        return Placement(targets, keep_fp32=self.placement.keep_fp32)
+        targets: dict[ir.Node, Target | None] = {}
+        for node, target in self.placement.targets.items():
+            runs = target and not operator_objection(node, profile_for(node, target.profile))
+            targets[node] = twins[target] if target and runs else None
+        return replace(self.placement, targets=targets)
 
     def expected(self, feeds: Mapping[str, ArrayLike]) -> list[Array]:
         return self._reference(checked_feeds(self.inputs, feeds))
@@ -93,7 +98,7 @@ class Trial:
                 "failed", f"the backend raised {type(error).__name__}: {one_line(error)}"
             )
 
-        format = self.targets[0].profile.storage
+        format = comparison_format(self.targets[0].profile)
         for index, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
             if problem := difference(
                 found, wanted, format, self.approximate, bounds[index] if bounds else None
@@ -107,6 +112,11 @@ class Trial:
         if proves_nothing(evidence):
             return Outcome("inconclusive", "every output is NaN or empty, which proves nothing")
         return Outcome("passed", compared=sum(map(count_numbers, evidence)))
+
+
+def comparison_format(profile: Profile | None) -> Format | None:
+    """The format in whose steps a difference is told; None for that of the output's dtype."""
+    return profile.storage if profile and profile.dtypes != "declared" else None
 
 
 def _layout(x: Array) -> str:

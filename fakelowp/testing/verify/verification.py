@@ -13,6 +13,7 @@ from fakelowp._messages import listing
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, PROFILES, ProfileLike, get_profile
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.rules import describe_unmatched
 from fakelowp.graph.backends import Backend, BackendLike, get_backend, ignores_profile
 from fakelowp.graph.io.model_files import ModelLike, read_model
 from fakelowp.graph.nodes import name_of
@@ -76,7 +77,7 @@ def verify(
         return verifier.sweep(names or operator_names(), executor, progress)
     trial = Trial(model, None if profile is None else verifier.profile, verifier.backend)
     if trial.targets:
-        verifier = replace(verifier, profile=trial.targets[0].profile)
+        verifier = replace(verifier, profile=trial.targets[0].asked)
     if feeds is None:
         batches = [
             verifier.generated(trial, sizes or {}, index) for index in range(verifier.examples)
@@ -121,7 +122,9 @@ class _Verifier:
         source: Sequence[str],
     ) -> Verification:
         rows, on_host = [], trial.placement.host_nodes
-        notes = [f"on the host: {listing(list(map(str, on_host)))}"] * bool(on_host)
+        notes = [f"on the host: {listing(list(map(str, on_host)))}"] if on_host else []
+        if trial.placement.unmatched_rules:
+            notes.append(describe_unmatched(trial.placement.unmatched_rules))
         for number, (given, outcome) in enumerate(outcomes, 1):
             rows.append(Row(f"example {number}", outcome.status, 1, outcome.compared))
             if outcome.status == "failed":
@@ -186,9 +189,8 @@ class _Verifier:
         )
 
     def _replay(self, *arguments: object) -> str:
-        name = (
-            self.profile.name if PROFILES.get(self.profile.name) == self.profile else "PROFILE.toml"
-        )
+        built_in = PROFILES.get(self.profile.name) == self.profile
+        name = self.profile.name if built_in else "PROFILE.toml"
         words = ["fakelowp", "verify", *arguments, "--seed", self.seed, "--examples", self.examples]
         words += ["--profile", name, "--backend", self.backend.name]
         words += ["--any-order"] if self.any_order else []

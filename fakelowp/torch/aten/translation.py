@@ -10,10 +10,9 @@ from torch.fx.node import map_arg
 from fakelowp._messages import one_line
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.graph.builders import Builder, Eager, Recorder, Symbol, Value
-from fakelowp.graph.nodes import MODULE_PATH
+from fakelowp.graph.passes.selection import MODULE_PATH
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.ops.core.context import Context
 from fakelowp.torch._private import tree_leaves
 from fakelowp.torch.aten import lower
 
@@ -58,7 +57,7 @@ def translate(recorder: Recorder, node: Node, values: dict[Node, Value]) -> Valu
             raise NotImplementedError("it depends on how its input lies in memory")
     builder: Builder = recorder
     if not any(isinstance(leaf, Symbol) for leaf in tree_leaves([list(args), dict(kwargs)])):
-        builder = Eager(Context(get_kernels("native"), PROFILES["fp32"]))
+        builder = Eager(get_kernels("native"), PROFILES["fp32"])
     path = module_path(node)
     recorder.scope = f"{path}/{node.name}" if path else node.name
     recorder.metadata = {ATEN_OPERATOR: str(node.target)} | ({MODULE_PATH: path} if path else {})

@@ -16,9 +16,9 @@ from torch.fx.node import map_arg
 from fakelowp._messages import listing
 from fakelowp.errors import HostFallbackWarning
 from fakelowp.graph.builders import Recorder, Symbol, Value
-from fakelowp.graph.nodes import MODULE_PATH
 from fakelowp.graph.offload import offload
 from fakelowp.graph.passes.scheduling import waves
+from fakelowp.graph.passes.selection import MODULE_PATH
 from fakelowp.graph.session import Session
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.torch.aten.translation import ATEN_OPERATOR, constant_of, translate

@@ -11,7 +11,6 @@ import torch
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.kernels import get_kernels
-from fakelowp.ops.core.context import Context
 from fakelowp.torch import _private
 from fakelowp.torch.aten import decompositions, lowering_of
 from fakelowp.torch.eager import dispatch
@@ -40,7 +39,7 @@ def enable_device(
     It holds for the whole process; call it again to change the profile. Call it before the first
     backward pass of any kind. With `strict`, an operator that is not emulated is an error.
     """
-    _states[:] = [dispatch.State(Context(get_kernels(backend), get_profile(profile)), strict)]
+    _states[:] = [dispatch.State((get_kernels(backend), get_profile(profile)), strict)]
     if not _libraries:
         _private.register_device(DEVICE, _device_module(), _device_type)
         _register_kernels()

@@ -18,7 +18,6 @@ from fakelowp.errors import HostFallbackWarning
 from fakelowp.graph.builders import Eager
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.api.arrays import to_numpy
-from fakelowp.ops.core.context import Context
 from fakelowp.torch._private import OpOverload, schema, tree_leaves, tree_map, tree_map_only
 from fakelowp.torch.aten import MOVES, decompositions, lower, lowering_of
 from fakelowp.torch.eager.memory import DEVICE, as_device, as_host, attach, on_device
@@ -37,7 +36,7 @@ _EXACT = MOVES | set(_ALSO_EXACT.split())
 class State:
     """Global, not per thread: autograd runs backward on a thread of its own."""
 
-    ctx: Context
+    ctx: Any
     strict: bool
     host: Counter[str] = field(default_factory=Counter)
 
@@ -175,7 +174,9 @@ def _emulate(state: State, op: OpOverload, on_the_device: Any, on_the_host: Any)
 
 def _values(state: State, op: OpOverload, arguments: Any, example: Any) -> Any:
     args, kwargs = tree_map_only(torch.Tensor, lambda x: to_numpy(x, "an operand"), arguments)
-    return tree_map_only(np.ndarray, from_array, lower(Eager(state.ctx), op, args, kwargs, example))
+    return tree_map_only(
+        np.ndarray, from_array, lower(Eager(*state.ctx), op, args, kwargs, example)
+    )
 
 
 def _decomposed(op: OpOverload, arguments: Any, outs: set[str]) -> Any:

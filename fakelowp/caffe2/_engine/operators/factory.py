@@ -15,7 +15,6 @@ from fakelowp.caffe2._engine.operators.definitions import DEFINITIONS, Definitio
 from fakelowp.graph.builders import Eager
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.ops.core.context import Context
 
 Runnable: TypeAlias = Callable[[Sequence[Blob]], Sequence[Blob]]
 
@@ -33,7 +32,10 @@ def definition_of(op: Message) -> Definition:
 @cache
 def clamping(name: str, clamp: bool) -> Profile:
     profile = PROFILES[name]
-    return replace(profile, saturate=profile.saturate and clamp, saturate_constants=False)
+    # Caffe2's operators round every float, whatever else the net holds.
+    return replace(
+        profile, saturate=profile.saturate and clamp, saturate_constants=False, legacy=True
+    )
 
 
 def instantiate(op: Message) -> Runnable:
@@ -47,6 +49,6 @@ def instantiate(op: Message) -> Runnable:
     @ieee_defaults
     def run(blobs: Sequence[Blob]) -> Sequence[Blob]:
         profile = clamping(definition.profile, bool(FLAGS["caffe2_fbgemm_fake_fp16_clamp"]))
-        return definition.apply(Eager(Context(kernels, profile)), op, blobs, arguments)
+        return definition.apply(Eager(kernels, profile), op, blobs, arguments)
 
     return run

@@ -56,7 +56,7 @@ def _binary(op_type: str, *also: type) -> Callable[..., Value]:
 
 
 def _true_sigmoid(g: Eager, x: Float) -> Value:
-    return g.ctx.kernels.unary("sigmoid", x, TO_FP16, g.ctx.profile.to_storage)
+    return g.ctx.kernels.unary("sigmoid", x, TO_FP16, g.ctx.numerics.storage)
 
 
 def _true_tanh(g: Eager, x: Float) -> Value:

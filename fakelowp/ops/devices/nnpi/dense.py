@@ -27,7 +27,7 @@ def _flushed(x: Array) -> Array:
 
 
 def _sums_in_half(ctx: Context) -> bool:
-    return isinstance(ctx.profile.unit, Chain) and ctx.profile.unit.flush_sums
+    return isinstance(ctx.numerics.unit, Chain) and ctx.numerics.unit.flush_sums
 
 
 def _bias(ctx: Context, c: Array) -> Array:
@@ -54,12 +54,12 @@ def blocked_gemm(ctx: Context, a: Array, b: Array, c: Array) -> Array:
     unit = (
         Chain(FP16, product=FP16, accumulator=FP16, flush_products=True)
         if in_half
-        else ctx.profile.unit
+        else ctx.numerics.unit
     )
     total = np.zeros((len(a), b.shape[1]), np.float32)
     for k in range(0, len(b), _BLOCK):
         block = ctx.kernels.dot(
-            a[:, k : k + _BLOCK], b[k : k + _BLOCK], None, unit, ctx.profile.to_operands, TO_FP32
+            a[:, k : k + _BLOCK], b[k : k + _BLOCK], None, unit, ctx.numerics.operands, TO_FP32
         )
         total = ctx.kernels.binary(
             "add",

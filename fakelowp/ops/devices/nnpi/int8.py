@@ -57,7 +57,8 @@ def dequantize_linear(
     """A division by the reciprocal, not rounded to fp16."""
     steps = less_zero_point(ctx, x, spread(zero_point, x, axis, block_size))
     y = (steps / (1 / ctx.float32(spread(scale, x, axis, block_size)))).values
-    return y.astype(dtype_of(output_dtype) if output_dtype else scale.dtype, copy=False)
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    return y.astype(ctx.result_dtype(dtype), copy=False)
 
 
 @variant("nnpi", "Int8Gemm", DOMAIN)

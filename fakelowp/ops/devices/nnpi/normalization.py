@@ -7,10 +7,9 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import TO_FP32
-from fakelowp.ops.core.checks import check_float, per_channel, trailing_axes
+from fakelowp.ops.core.checks import check_float, checked_affine, per_channel, trailing_axes
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import DOMAIN, variant
-from fakelowp.ops.custom.operators import checked_affine
 from fakelowp.ops.standard import normalization
 
 
@@ -27,7 +26,7 @@ def layer_norm(
     affine, outer = checked_affine(x, axis, gamma, beta), x.shape[: trailing_axes(x, axis).start]
     rows = x.reshape(math.prod(outer), math.prod(x.shape[len(outer) :]))
     flat = (affine[0].ravel(), affine[1].ravel()) if affine else None
-    y, mean, deviation = ctx.kernels.nnpi_layer_norm(rows, flat, epsilon, ctx.profile.to_storage)
+    y, mean, deviation = ctx.kernels.nnpi_layer_norm(rows, flat, epsilon, ctx.numerics.storage)
     return y.reshape(x.shape), mean.reshape(*outer, 1), deviation.reshape(*outer, 1)
 
 
@@ -65,7 +64,7 @@ def batch_normalization(
     check_float(x, *parameters)
     gamma, beta, mean, variance = map(ctx.read, per_channel(x, *parameters))
     a = gamma / (variance + attributes.get("epsilon", 1e-5)).apply("sqrt")
-    half = ctx.profile.to_storage
+    half = ctx.numerics.storage
     return (ctx.kernels.mac(x, ctx.write(a), ctx.write(beta - a * mean), half, half),)
 
 

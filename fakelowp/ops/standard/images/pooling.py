@@ -24,7 +24,7 @@ def _taps(x: Array, axes: Sequence[Axis], fill: float) -> Iterator[Array]:
     return (windows[:, :, *tap] for tap in np.ndindex(*(axis.kernel for axis in axes)))
 
 
-@operator("MaxPool")
+@operator("MaxPool", selects=True)
 def max_pool(
     ctx: Context,
     x: Array,
@@ -62,7 +62,7 @@ def max_pool(
     return largest, where
 
 
-@operator("AveragePool")
+@operator("AveragePool", order="other")
 def average_pool(
     ctx: Context,
     x: Array,
@@ -77,7 +77,12 @@ def average_pool(
 ) -> Array:
     check_float(x)
     axes = lay_out(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    total = sum(map(ctx.float32, _taps(ctx.store(x), axes, 0)), start=ctx.float32(0))
+    stored, rank = ctx.store(x), len(axes)
+    if not 0 < ctx.numerics.sum_block < math.prod(kernel_shape):
+        total = sum(map(ctx.float32, _taps(stored, axes, 0)), start=ctx.float32(0))
+    else:
+        sums = ctx.float32(windows_of(stored, axes, 0)).reduce("sum", range(2, 2 + rank))
+        total = ctx.float32(sums.values.squeeze(tuple(range(2, 2 + rank))))
     counts = []
     for a, extent in zip(axes, x.shape[2:], strict=True):
         places = (
@@ -88,13 +93,13 @@ def average_pool(
     return ctx.write(total / ctx.float32(reduce(np.multiply.outer, counts)))
 
 
-@operator("GlobalAveragePool")
+@operator("GlobalAveragePool", order="monotonic")
 def global_average_pool(ctx: Context, x: Array) -> Array:
     check_float(x)
     return ctx.write(ctx.read(x).mean(range(2, x.ndim)))
 
 
-@operator("GlobalMaxPool")
+@operator("GlobalMaxPool", selects=True)
 def global_max_pool(ctx: Context, x: Array) -> Array:
     check_float(x)
     return ctx.write(ctx.read(x).reduce("max", range(2, x.ndim)))

@@ -48,7 +48,7 @@ def _scatter(
     for turn in np.split(order[earlier.argsort(stable=True)], np.bincount(earlier).cumsum()[:-1]):
         y[places[turn]] = on_floats(ctx.float32(y[places[turn]]), ctx.float32(updates[turn])).values
     total = ctx.float32(y) / ctx.float32(counts) if reduction == "mean" else ctx.float32(y)
-    return ctx.write(total).astype(x.dtype).reshape(x.shape)
+    return ctx.write(total).astype(ctx.result_dtype(x.dtype)).reshape(x.shape)
 
 
 _scatterer = partial(operator, moves=True, control_inputs=[1])

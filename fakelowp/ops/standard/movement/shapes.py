@@ -14,7 +14,7 @@ from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import operator
 
 
-@operator("Identity", moves=True)
+@operator("Identity", moves=True, rearranges=True)
 def identity(ctx: Context, x: Array) -> Array:
     return x
 
@@ -36,7 +36,7 @@ def constant_of_shape(ctx: Context, shape: Array, *, value: Array | None = None)
     return np.broadcast_to(ctx.saturated(fill) if is_float(fill.dtype) else fill, integers(shape))
 
 
-@operator("Reshape", moves=True, control_inputs=[1])
+@operator("Reshape", moves=True, control_inputs=[1], rearranges=True)
 def reshape(ctx: Context, x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     return x.reshape([n if n or allowzero else x.shape[i] for i, n in enumerate(integers(shape))])
 
@@ -48,21 +48,21 @@ def flatten(ctx: Context, x: Array, *, axis: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@operator("Squeeze", moves=True, control_inputs=[1])
+@operator("Squeeze", moves=True, control_inputs=[1], rearranges=True)
 def squeeze(
     ctx: Context, x: Array, axes_input: Array | None = None, *, axes: Sequence[int] = ()
 ) -> Array:
     return x.squeeze(tuple(axes or integers(axes_input)) or None)
 
 
-@operator("Unsqueeze", moves=True, control_inputs=[1])
+@operator("Unsqueeze", moves=True, control_inputs=[1], rearranges=True)
 def unsqueeze(
     ctx: Context, x: Array, axes_input: Array | None = None, *, axes: Sequence[int] = ()
 ) -> Array:
     return np.expand_dims(x, tuple(axes or integers(axes_input)))
 
 
-@operator("Transpose", moves=True)
+@operator("Transpose", moves=True, rearranges=True)
 def transpose(ctx: Context, x: Array, *, perm: Sequence[int] | None = None) -> Array:
     return x.transpose(perm)
 

@@ -39,7 +39,7 @@ def _bias(ctx: Context, mask: Array | None, keys: int, visible: Array) -> Array:
     return np.where(visible, np.pad(added, padding, constant_values=hidden), hidden)
 
 
-@operator("Attention", operands=[0, 1, 2, 4, 5], control_inputs=[6])
+@operator("Attention", operands=[0, 1, 2, 4, 5], control_inputs=[6], order="other")
 def attention(
     ctx: Context,
     q: Array,
@@ -87,8 +87,7 @@ def attention(
     capped = (raw / softcap).apply("tanh") * softcap if softcap else raw
     bias = np.atleast_1d(_bias(ctx, mask, keys, visible))
     biased = capped + ctx.float32(bias)
-    rows = biased.values.reshape(batch * heads * queries, keys)
-    weights = ctx.kernels.softmax(rows, TO_FP32, TO_FP32).reshape(products.shape)
+    weights = ctx.softmax(biased.values.reshape(products.shape), -1, TO_FP32)
     if (blind := (bias == -np.inf).all(-1, keepdims=True)).any():
         weights = np.where(blind, np.float32(0), weights)
 

@@ -19,7 +19,7 @@ from fakelowp.ops.standard.images.window_geometry import (
 _COLUMNS_AT_ONCE = 1 << 22  # Elements of unfolded input; a batch is cut to stay near this.
 
 
-@operator("Conv", operands=[1, 0])
+@operator("Conv", operands=[1, 0], order="monotonic")
 def conv(
     ctx: Context,
     x: Array,
@@ -60,7 +60,7 @@ def conv(
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-@operator("ConvTranspose", operands=[1, 0])
+@operator("ConvTranspose", operands=[1, 0], order="monotonic")
 def conv_transpose(
     ctx: Context,
     x: Array,

@@ -66,7 +66,7 @@ def _contract(
     return y.reshape((*y.shape[:first], *m, *n)), batch + rows + columns
 
 
-@operator("Einsum", operands=range(_MOST_OPERANDS))
+@operator("Einsum", operands=range(_MOST_OPERANDS), order="other")
 def einsum(ctx: Context, *inputs: Array, equation: str) -> Array:
     check_same_dtype(*inputs)
     terms, output = _labels(equation, [x.ndim for x in inputs])

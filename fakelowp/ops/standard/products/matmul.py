@@ -10,7 +10,7 @@ from fakelowp.ops.core.context import Context, matmul_shape
 from fakelowp.ops.core.registry import Attributes, operator
 
 
-@operator("MatMul", operands=[0, 1], as_matrix=lambda b, attributes: b)
+@operator("MatMul", operands=[0, 1], as_matrix=lambda b, attributes: b, order="monotonic")
 def matmul(ctx: Context, a: Array, b: Array | Packed) -> Array:
     check_same_dtype(a, b)
     if isinstance(b, Packed) or is_float(a.dtype):
@@ -37,7 +37,7 @@ def gemm_operands(
     return a, b
 
 
-@operator("Gemm", operands=[0, 1], as_matrix=gemm_weights)
+@operator("Gemm", operands=[0, 1], as_matrix=gemm_weights, order="monotonic")
 def gemm(
     ctx: Context,
     a: Array,

@@ -1,0 +1,94 @@
+"""What selectors see of an ONNX graph."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from fakelowp._messages import unknown
+from fakelowp.arithmetic.catalog import in_float32
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.rules import Rule
+from fakelowp.arithmetic.selectors import NodeLabels, Select, Selectors, get_selects
+from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
+from fakelowp.ops.core.catalog import find_operator
+from fakelowp.ops.core.registry import DOMAIN
+
+# Node metadata from our own front ends.
+MODULE_PATH = "fakelowp.module"
+ATEN_OPERATOR = "fakelowp.aten"
+PHASE = "fakelowp.phase"
+# Metadata of an initializer: the name of the Constant node that it replaces.
+CONSTANT_NODE = "fakelowp.constant_node"
+# From torch.onnx.export: a Python list of the enclosing modules' paths, then the node's own name.
+_NAME_SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+def labels_of(node: ir.Node) -> NodeLabels:
+    metadata = node.metadata_props
+    phase = metadata.get(PHASE) == "backward"
+    return NodeLabels(
+        node.op_type,
+        node.name or "",
+        module_of(node),
+        metadata.get(ATEN_OPERATOR, ""),
+        "backward" if phase else "forward",
+    )
+
+
+def profile_for(node: ir.Node, profile: Profile) -> Profile:
+    """With the rules applied. What is computed from shapes alone is not rounded."""
+    if is_shape_arithmetic(node):
+        return in_float32(profile)
+    return profile.for_node(labels_of(node)) if profile.rules else profile
+
+
+def labels_as_metadata(labels: NodeLabels) -> dict[str, str]:
+    phase = "backward" if labels.phase == "backward" else ""
+    metadata = {ATEN_OPERATOR: labels.aten, MODULE_PATH: labels.module, PHASE: phase}
+    return {key: value for key, value in metadata.items() if value}
+
+
+def module_of(node: ir.Node) -> str:
+    """The path, as `named_modules()` has it, of the module that the node came from, or ""."""
+    metadata, name = node.metadata_props, node.name or ""
+    if MODULE_PATH in metadata:
+        return metadata[MODULE_PATH]
+    if _NAME_SCOPES in metadata:
+        scopes: list[str] = re.findall(r"'([^']*)'", metadata[_NAME_SCOPES])
+        return scopes[-2] if len(scopes) > 1 else ""
+    if not name.startswith("/"):
+        return ""
+    # PyTorch's older exporter names a node /encoder/layer.0/output/Add. It repeats the name of a
+    # Sequential, as in /layer1/layer1.0/conv1/Conv.
+    scopes = name.split("/")[1:-1]
+    inner = [*scopes[1:], ""]
+    return ".".join(a for a, b in zip(scopes, inner, strict=False) if not b.startswith(f"{a}."))
+
+
+def selected(graph: ir.Graph, selectors: Selectors, argument: str) -> set[ir.Node]:
+    """A selector that matches nothing is an error, unless it is an operator that might occur."""
+    selects = get_selects(selectors)
+    if not selects:
+        return set()
+    labels = {node: labels_of(node) for node in graph}
+    known = dict.fromkeys(
+        label for node in labels.values() for label in (*node.operators, node.name, *node.modules)
+    )
+    constants = {value.metadata_props.get(CONSTANT_NODE) for value in graph.initializers.values()}
+    # There can be one plain name for each node, so those are matched all at once.
+    plain = {s: str(s) for s in selects if s == Select(str(s)) and str(s) in known}
+    others = [select for select in selects if select not in plain]
+    for select in others:
+        name = str(select)
+        harmless = name in constants or onnx.defs.has(name) or find_operator(DOMAIN, name)
+        if not harmless and not any(map(select.matches, labels.values())):
+            raise unknown(f"node name, operator type or module in {argument}:", name, known)
+    merged = [*others, Select(list(plain.values()))] if plain else others
+    return {node for node in graph if any(select.matches(labels[node]) for select in merged)}
+
+
+def unmatched(rules: Sequence[Rule], nodes: Iterable[ir.Node]) -> list[Rule]:
+    labels = list(map(labels_of, nodes)) if rules else []
+    return [rule for rule in rules if not any(map(rule.where.matches, labels))]

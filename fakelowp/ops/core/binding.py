@@ -1,0 +1,153 @@
+"""Joins an operator to one node's arithmetic, and gives its inputs and results their dtypes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fakelowp._types import Array
+from fakelowp.arithmetic.conversions import TO_FP32
+from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.errors import Unsupported
+from fakelowp.kernels.protocol import Kernels
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.registry import Attributes, Operator
+
+FLOAT64_OBJECTION = "only IEEE's basic operations are emulated in float64"
+
+_Dtypes = Sequence[np.dtype[Any] | None]
+
+
+class Unrounded(NamedTuple):
+    """Where a node does not round, because it is one step of a larger kernel.
+
+    Its tensors are then float32, so `operand_dtype` says which unit a product in it takes.
+    """
+
+    inputs: tuple[int, ...] = ()
+    outputs: bool = False
+    operand_dtype: np.dtype[Any] | None = None
+
+
+ROUNDS_EVERYWHERE = Unrounded()
+
+
+def lacks_float64(operator: Operator, attributes: Attributes, dtypes: _Dtypes) -> bool:
+    """Whether the operator would have to compute in float64, and cannot."""
+    if operator.takes_float64 or not operator.computes(attributes):
+        return False
+    data = (dtype for i, dtype in enumerate(dtypes) if i not in operator.control_inputs)
+    return any(dtype is not None and dtype == np.float64 for dtype in data)
+
+
+def node_numerics(
+    operator: Operator | None, profile: Profile, dtypes: _Dtypes, unrounded: Unrounded
+) -> Numerics:
+    control_inputs = operator.control_inputs if operator else ()
+    data = [
+        dtype
+        for position, dtype in enumerate(dtypes)
+        if dtype is not None and is_float(dtype) and position not in control_inputs
+    ]
+    numerics = profile.resolve(dtypes=data)
+    if unrounded.operand_dtype is None:
+        return numerics
+    return profile.resolve(dtypes=[unrounded.operand_dtype])._replace(storage=numerics.storage)
+
+
+class Binding:
+    """An operator, ready to run as one node.
+
+    `profile` is the node's own, with its rules applied. `dtypes` has None for an absent input.
+    """
+
+    def __init__(
+        self,
+        operator: Operator,
+        attributes: Attributes,
+        outputs: int,
+        kernels: Kernels,
+        profile: Profile,
+        dtypes: _Dtypes,
+        unrounded: Unrounded = ROUNDS_EVERYWHERE,
+    ) -> None:
+        self._operator, self._attributes, self._unrounded = operator, attributes, unrounded
+        self._keywords = dict(attributes)
+        if "outputs" in operator.keywords:
+            self._keywords["outputs"] = outputs
+
+        numerics = node_numerics(operator, profile, dtypes, unrounded)
+        if numerics.results == "declared" and lacks_float64(operator, attributes, dtypes):
+            raise Unsupported(FLOAT64_OBJECTION)
+        # `ctx` rounds at the node's edges. Inside a larger kernel, the operator itself must not.
+        self.ctx = self._inner = Context(kernels, numerics)
+        if unrounded != ROUNDS_EVERYWHERE:
+            self._inner = Context(kernels, numerics._replace(storage=TO_FP32, operators="general"))
+        self._function: Callable[..., Any] = operator.variants.get(
+            self._inner.numerics.operators, operator.function
+        )
+        self._keeps_float64 = operator.takes_float64 and numerics.results == "declared"
+
+    def treatment(self, position: int) -> tuple[Any, ...]:
+        """Where this is equal, so is what `constant` makes of a value."""
+        attributes = repr(self._attributes) if self._operator.as_matrix else None
+        return self._operator.name, position, self.ctx, self._unrounded, attributes
+
+    def constant(self, position: int, value: Array, written_down: bool) -> Any:
+        """Does once, for a constant input, what every run would otherwise do.
+
+        One that is `written_down` in the model saturates; a computed one does not.
+        """
+        operator, ctx = self._operator, self.ctx
+        exact = position in operator.control_inputs or position in self._unrounded.inputs
+        if exact or not is_float(value.dtype):
+            return value
+        if written_down and not (value.dtype == np.float64 and ctx.numerics.results == "declared"):
+            formats = dict(zip(operator.operands, ctx.numerics.operands, strict=False))
+            value = ctx.saturated(value, formats.get(position))
+        if operator.moves:
+            return value
+        if position in operator.operands:
+            return self._packed(position, value)
+        # A variant may read its input unrounded, and another dtype is that of the results.
+        as_it_is = self._function is not operator.function or value.dtype != np.float32
+        return value if as_it_is else ctx.store(value)
+
+    def _packed(self, position: int, value: Array) -> Any:
+        as_matrix, is_right = self._operator.as_matrix, position == self._operator.operands[1]
+        # A packed matrix cannot be cut into pieces of k.
+        if not as_matrix or not is_right or value.ndim != 2 or self.ctx.numerics.cuts_k:
+            return value
+        return self.ctx.pack(as_matrix(value, self._attributes))
+
+    def __call__(self, *inputs: Any) -> list[Array]:
+        operator, arguments = self._operator, list(inputs)
+        first_float = None
+        for position, x in enumerate(() if operator.moves else inputs):
+            if x is not None and is_float(x.dtype):
+                first_float = x.dtype if first_float is None else first_float
+                arguments[position] = self._read(position, x)
+        returned = self._function(self._inner, *arguments, **self._keywords)
+        results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
+        if self._inner is not self.ctx and not self._unrounded.outputs:
+            results = list(map(self.ctx.store_if_float, results))
+        if first_float is None or first_float == np.float32 or operator.types_outputs:
+            return results
+        dtype = self.ctx.result_dtype(first_float)
+        return [
+            y.astype(dtype, copy=False)
+            if y.dtype == np.float32 and i not in operator.float32_outputs
+            else y
+            for i, y in enumerate(results)
+        ]
+
+    def _read(self, position: int, x: Array) -> Array:
+        if position in self._operator.control_inputs or position in self._operator.operands:
+            return x
+        if self._keeps_float64 and x.dtype == np.float64:
+            return x
+        if self._inner is self.ctx or position in self._unrounded.inputs:
+            return self._inner.widen(x)
+        return self.ctx.store(x)
