@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 __all__ = [
+    "CastProfileWarning",
     "FakelowpError",
     "HostFallbackWarning",
     "InputError",
@@ -72,3 +73,7 @@ class HostFallbackWarning(UserWarning):
 
 class UnmatchedRuleWarning(UserWarning):
     """A profile's rule, or an entry of `keep_fp32`, selects nothing."""
+
+
+class CastProfileWarning(UserWarning):
+    """A profile for casting float32 models has met 16-bit tensors, where no graph is visible."""

@@ -52,9 +52,11 @@ class Builder(Protocol):
         *inputs: Value,
         outputs: int = 1,
         specs: Sequence[Spec] = (),
+        metadata: Mapping[str, str] | None = None,
         **attributes: Any,
     ) -> Value:
-        """One value, or a list of several. `specs` describes them where ONNX cannot infer that."""
+        """One value, or a list of several. `specs` describes them where ONNX cannot infer that.
+        `metadata` is for a recorded node."""
 
 
 class Eager(NamedTuple):
@@ -71,6 +73,7 @@ class Eager(NamedTuple):
         *inputs: Value,
         outputs: int = 1,
         specs: Sequence[Spec] = (),
+        metadata: Mapping[str, str] | None = None,
         **attributes: Any,
     ) -> Value:
         results = call(self.kernels, self.profile, NodeLabels(op_type), inputs, attributes, outputs)
@@ -78,9 +81,14 @@ class Eager(NamedTuple):
 
 
 class Recorder:
-    """Arrays among a node's inputs become initializers. Nodes are named after `scope`."""
+    """Arrays among a node's inputs become initializers. Nodes are named after `scope`.
 
-    def __init__(self) -> None:
+    A model that is `typed` has every value's dtype, and so needs no shape inference.
+    """
+
+    def __init__(self, typed: bool = False) -> None:
+        self._typed = typed
+        self._producers: dict[str, onnx.NodeProto] = {}
         self.scope = ""
         self.metadata: Mapping[str, str] = {}
         self._model = onnx.ModelProto(
@@ -141,6 +149,7 @@ class Recorder:
         *inputs: Value,
         outputs: int = 1,
         specs: Sequence[Spec] = (),
+        metadata: Mapping[str, str] | None = None,
         **attributes: Any,
     ) -> Value:
         symbols = [None if value is None else self._symbol(value) for value in inputs]
@@ -161,15 +170,23 @@ class Recorder:
             domain=domain_of(op_type),
             **stored,
         )
-        helper.set_metadata_props(node, dict(self.metadata))
+        helper.set_metadata_props(node, {**self.metadata, **(metadata or {})})
         specs = specs or self._inferred(node, [symbol for symbol in symbols if symbol])
         self._graph.node.append(node)
+        self._producers[results[0]] = self._graph.node[-1]
         made = [Symbol(result, *spec) for result, spec in zip(results, specs, strict=False)]
-        if node.domain:  # So that ONNX's inference can go on from here.
+        if node.domain or self._typed:  # So that ONNX's inference can go on from here.
             self._graph.value_info.extend(
                 _value_info(s.name, s.dtype, [None] * s.ndim) for s in made
             )
         return made[0] if outputs == 1 else made
+
+    def drop_metadata(self, value: Symbol, key: str) -> None:
+        """From the node whose first result is `value`."""
+        node = self._producers[value.name]
+        helper.set_metadata_props(
+            node, {e.key: e.value for e in node.metadata_props if e.key != key}
+        )
 
     def _inferred(self, node: onnx.NodeProto, inputs: Sequence[Symbol]) -> list[Spec]:
         types = {s.name: _value_info(s.name, s.dtype, s.shape).type for s in inputs}

@@ -1,4 +1,4 @@
-"""PyTorch: a torch.compile backend, conversion to ONNX, and a device."""
+"""PyTorch: `emulate`, a torch.compile backend, a device, and conversion to ONNX."""
 
 try:
     import torch  # noqa: F401
@@ -8,13 +8,17 @@ except ImportError as error:
     ) from error
 
 from fakelowp.torch.compile.plans import CompiledGraph, compiled_graphs
-from fakelowp.torch.eager.device import enable_device, host_operators
+from fakelowp.torch.eager.device.registration import enable_device, host_operators
+from fakelowp.torch.eager.emulation import Emulation
+from fakelowp.torch.eager.mode import emulate
 from fakelowp.torch.export.conversion import to_onnx
 from fakelowp.torch.resampling import resample
 
 __all__ = [
     "CompiledGraph",
+    "Emulation",
     "compiled_graphs",
+    "emulate",
     "enable_device",
     "host_operators",
     "resample",

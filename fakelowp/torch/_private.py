@@ -1,15 +1,20 @@
 """Every private PyTorch name that fakelowp uses. A new release may move any of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import _C, _decomp
 from torch._ops import OpOverload as OpOverload
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _python_dispatch
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _c: Any = _C
@@ -57,6 +62,171 @@ def inlined(module: Any) -> tuple[Callable[..., Any], Any]:
     _c._jit_pass_inline_fork_wait(graph)
     function = _c._create_function_from_graph("forward", graph)
     return lambda *inputs: function(module._c, *inputs), graph
+
+
+BACKWARD_ENTRY = "_engine_run_backward"
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+
+def active_modes() -> list[Any]:
+    return [_c._get_dispatch_stack_at(i) for i in range(_c._len_torch_dispatch_stack())]
+
+
+def push_mode(mode: Any) -> None:
+    """In a hook of an autograd node, it lasts until that node is done."""
+    _c._push_on_torch_dispatch_stack(mode)
+
+
+@contextmanager
+def without_modes(kind: type) -> Iterator[None]:
+    """Takes the modes of this kind off the stack, and leaves those of others on it."""
+    modes = [mode for mode in active_modes() if not mode.is_infra_mode()]
+    if not any(isinstance(mode, kind) for mode in modes):
+        yield
+        return
+    others = [mode for mode in modes if not isinstance(mode, kind)]
+    _replace_modes(modes, others)
+    try:
+        yield
+    finally:
+        _replace_modes(others, modes)
+
+
+def _replace_modes(old: Sequence[Any], new: Sequence[Any]) -> None:
+    for _ in old:
+        _c._pop_torch_dispatch_stack(None)
+    for mode in new:
+        push_mode(mode)
+
+
+def no_modes() -> AbstractContextManager[Any]:
+    modes_off: AbstractContextManager[Any] = _python_dispatch._disable_current_modes()  # type: ignore[no-untyped-call]
+    return modes_off
+
+
+@contextmanager
+def only_fake_tensors() -> Iterator[None]:
+    """Without the modes and the autocast that the caller may be in."""
+    from torch._subclasses import FakeTensorMode
+
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    with no_modes(), _c._DisableAutocast(), _c.DisableTorchFunction(), fake:
+        yield
+
+
+def excluding(key: str) -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = _c._ExcludeDispatchKeyGuard(
+        _c.DispatchKeySet(getattr(_c.DispatchKey, key))
+    )
+    return guard
+
+
+@contextmanager
+def overriding(kernels: Mapping[Any, Callable[..., Any]], key: str) -> Iterator[None]:
+    """Kernels for ATen operators, in C++'s dispatcher and in the one that tracing uses."""
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    dispatch_key = getattr(_c.DispatchKey, key)
+    for op, kernel in kernels.items():
+        library.impl(op, kernel, key)
+        op.py_kernels[dispatch_key] = kernel
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        library._destroy()
+        for op in kernels:
+            del op.py_kernels[dispatch_key]
+            op._dispatch_cache.clear()
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op.namespace != "prim" and has_kernel(op.name(), "CompositeImplicitAutograd")
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a composite operator as eager PyTorch does."""
+    return op._op_dk(_c.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def has_generic_kernel_only(op: OpOverload) -> bool:
+    generic = op.namespace == "aten" and has_kernel(op.name(), "CompositeExplicitAutograd")
+    return generic and not has_kernel(op.name(), "CPU")
+
+
+def run_generic_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_c.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def in_forward_ad_or_functorch() -> bool:
+    return bool(_c._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def running_gradient_node() -> int | None:
+    """The number of the autograd node that a backward pass is running."""
+    node = _c._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def newest_gradient_node() -> int:
+    return int(_c._autograd._get_sequence_nr()) - 1
+
+
+def gradient_nodes(x: torch.Tensor) -> list[Any]:
+    """Where an operator has written into a view, its gradient is that of the base."""
+    owner = x if x._base is None else x._base
+    return [] if owner.grad_fn is None else [owner.grad_fn]
+
+
+class TracedFrame:
+    """The Python frame whose graph Dynamo is now handing to a backend."""
+
+    def __init__(self) -> None:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        self._output = InstructionTranslator.current_tx().output
+
+    def evaluate(self, source: str) -> Any:
+        """What one of Dynamo's own expressions stands for; None if it cannot be told."""
+        from torch._dynamo.guards import _get_closure_vars
+
+        names = {"L": self._output.local_scope, "G": self._output.global_scope}
+        try:
+            return eval(source, _get_closure_vars() | names)
+        except (NameError, LookupError, AttributeError, SyntaxError, TypeError):
+            return None
+
+    def _owner_source(self) -> Any:
+        from torch._dynamo.source import GetItemSource, LocalSource
+
+        local = self._output.local_scope
+        if "self" in local:
+            return LocalSource("self")
+        is_decorator = isinstance(local.get("args"), tuple) and local["args"]
+        return GetItemSource(LocalSource("args"), 0) if is_decorator else None
+
+    def owner(self) -> Any:
+        """The object whose method the frame runs."""
+        source = self._owner_source()
+        return source and self.evaluate(source.name)
+
+    def guard_on_owner(self) -> None:
+        from torch._dynamo.guards import GuardBuilder, install_guard
+
+        install_guard(self._owner_source().make_guard(GuardBuilder.ID_MATCH))
+
+
+def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]]) -> None:
+    """Each `torch.compile(f, backend=backend, **settings)` asks `prepare(**settings)` for a context
+    in which to call `f`. Dynamo offers a backend that, but torch.compile does not pass it on."""
+
+    def context_for(wrapper: Any) -> Callable[[], Any]:
+        return prepare(**wrapper.kwargs) if wrapper.compiler_fn is backend else nullcontext
+
+    torch._TorchCompileWrapper.backend_ctx_ctor = property(context_for)  # type: ignore[attr-defined]
 
 
 def register_device(name: str, module: Any, guard_type: Callable[[], Any]) -> None:

@@ -1,32 +1,76 @@
 """Between torch's tensors and NumPy's arrays."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 import torch
 
 from fakelowp._types import Array
+from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Spec
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+
+@cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     name = str(dtype).removeprefix("torch.")
     return np.dtype(getattr(ml_dtypes, name, name))
+
+
+@cache
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
 
 
 def spec_of(tensor: torch.Tensor) -> Spec:
     return Spec(numpy_dtype(tensor.dtype), tuple(map(int, tensor.shape)))
 
 
+class Results(NamedTuple):
+    """What an operator returns: a tensor, or `several` in a list, where some may be None."""
+
+    specs: Sequence[Spec | None]
+    several: bool
+
+    @property
+    def first(self) -> Spec:
+        return next(spec for spec in self.specs if spec)
+
+
+def results_of(example: Any) -> Results:
+    several = isinstance(example, list | tuple)
+    values = example if several else [example]
+    if not all(y is None or (isinstance(y, torch.Tensor) and is_plain(y)) for y in values):
+        raise Unsupported("a result is not a dense, real tensor")
+    return Results([None if y is None else spec_of(y) for y in values], several)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Dense, and of a dtype that the operators take."""
-    return tensor.layout == torch.strided and not (tensor.is_complex() or tensor.is_quantized)
+    special = tensor.is_complex() or tensor.is_quantized or tensor.is_nested
+    return tensor.layout == torch.strided and not special
+
+
+def as_array(x: torch.Tensor) -> Array:
+    """A view of a CPU tensor. `x.numpy()` would forbid resizing its storage ever after."""
+    dtype, x = numpy_dtype(x.dtype), x.detach().resolve_neg()
+    return np.from_dlpack(x.view(_INTEGERS[dtype.itemsize])).view(dtype)
+
+
+def as_tensor(x: Array) -> torch.Tensor:
+    """To copy from: it shares the array's memory where it can."""
+    if not x.flags.writeable or min(x.strides, default=0) < 0:
+        x = x.copy()
+    return torch.from_numpy(x.view(f"i{x.itemsize}")).view(torch_dtype(x.dtype))
 
 
 def from_array(x: Array) -> torch.Tensor:
-    x = np.require(x, requirements=["C", "W"])
-    return torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
+    return as_tensor(np.require(x, requirements=["C", "W"]))
 
 
 def laid_out_like(x: Array, model: torch.Tensor) -> torch.Tensor:

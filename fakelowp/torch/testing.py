@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fakelowp.torch.eager.memory import DEVICE
+from fakelowp.torch.eager.device.memory import DEVICE
 
 __all__ = ["assert_relatively_close", "random_pair"]
 

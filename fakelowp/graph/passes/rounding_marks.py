@@ -8,9 +8,9 @@ from fakelowp.graph.nodes import describe
 from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, Unrounded
 
 _INPUTS = "fakelowp.unrounded_inputs"
-_OUTPUTS = "fakelowp.unrounded_outputs"
+UNROUNDED_OUTPUTS = "fakelowp.unrounded_outputs"
 _OPERAND_DTYPE = "fakelowp.operand_dtype"
-_KEYS = frozenset([_INPUTS, _OUTPUTS, _OPERAND_DTYPE])
+_KEYS = frozenset([_INPUTS, UNROUNDED_OUTPUTS, _OPERAND_DTYPE])
 
 
 def as_metadata(unrounded: Unrounded) -> dict[str, str]:
@@ -18,7 +18,7 @@ def as_metadata(unrounded: Unrounded) -> dict[str, str]:
     if unrounded.inputs:
         metadata[_INPUTS] = ",".join(map(str, unrounded.inputs))
     if unrounded.outputs:
-        metadata[_OUTPUTS] = "1"
+        metadata[UNROUNDED_OUTPUTS] = "1"
     if unrounded.operand_dtype is not None:
         metadata[_OPERAND_DTYPE] = unrounded.operand_dtype.name
     return metadata
@@ -33,7 +33,7 @@ def unrounded_of(node: ir.Node) -> Unrounded:
         dtype = np.dtype(metadata[_OPERAND_DTYPE]) if _OPERAND_DTYPE in metadata else None
     except (ValueError, TypeError, SyntaxError) as error:
         raise ModelError(f"{describe(node)} has damaged metadata: {error}") from None
-    return Unrounded(positions, _OUTPUTS in metadata, dtype)
+    return Unrounded(positions, UNROUNDED_OUTPUTS in metadata, dtype)
 
 
 def mark(node: ir.Node, more: Unrounded) -> None:

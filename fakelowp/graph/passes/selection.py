@@ -1,7 +1,7 @@
 """What selectors see of an ONNX graph."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from fakelowp.ops.core.registry import DOMAIN
 MODULE_PATH = "fakelowp.module"
 ATEN_OPERATOR = "fakelowp.aten"
 PHASE = "fakelowp.phase"
+SELECTED_AS = "fakelowp.selected_as"  # For a cast, the operator type of the node that it serves.
 # Metadata of an initializer: the name of the Constant node that it replaces.
 CONSTANT_NODE = "fakelowp.constant_node"
 # From torch.onnx.export: a Python list of the enclosing modules' paths, then the node's own name.
@@ -26,14 +27,16 @@ _NAME_SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 def labels_of(node: ir.Node) -> NodeLabels:
-    metadata = node.metadata_props
-    phase = metadata.get(PHASE) == "backward"
+    return labels_from(node.op_type, node.name or "", node.metadata_props)
+
+
+def labels_from(op_type: str, name: str, metadata: Mapping[str, str]) -> NodeLabels:
     return NodeLabels(
-        node.op_type,
-        node.name or "",
-        module_of(node),
+        metadata.get(SELECTED_AS, op_type),
+        name,
+        _module_from(name, metadata),
         metadata.get(ATEN_OPERATOR, ""),
-        "backward" if phase else "forward",
+        "backward" if metadata.get(PHASE) == "backward" else "forward",
     )
 
 
@@ -52,7 +55,10 @@ def labels_as_metadata(labels: NodeLabels) -> dict[str, str]:
 
 def module_of(node: ir.Node) -> str:
     """The path, as `named_modules()` has it, of the module that the node came from, or ""."""
-    metadata, name = node.metadata_props, node.name or ""
+    return _module_from(node.name or "", node.metadata_props)
+
+
+def _module_from(name: str, metadata: Mapping[str, str]) -> str:
     if MODULE_PATH in metadata:
         return metadata[MODULE_PATH]
     if _NAME_SCOPES in metadata:

@@ -6,70 +6,101 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fakelowp.torch._private import core_decompositions, decompositions_of
+from fakelowp.torch.aten.overloads import moves_data, only_draws, written_arguments
 from fakelowp.torch.aten.table import lowering_of
+from fakelowp.torch.aten.whole_kernels import FORMULAS, attention_backward
 
 aten = torch.ops.aten
 
-# Beyond PyTorch's core set.
-_ALSO = """
-    _batch_norm_with_update_functional _native_batch_norm_legit
-    _native_batch_norm_legit_functional addmv max_pool2d_with_indices_backward native_batch_norm
-    native_dropout upsample_bicubic2d upsample_bilinear2d upsample_nearest2d
-    upsample_trilinear3d
-"""
+_BEYOND_THE_CORE_SET = [
+    aten._batch_norm_with_update_functional,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten.addmv,
+    aten.max_pool2d_with_indices_backward,
+    aten.native_batch_norm,
+    aten.upsample_bicubic2d,
+    aten.upsample_bilinear2d,
+    aten.upsample_nearest2d,
+    aten.upsample_trilinear3d,
+]
 
 
-def _variance(
-    x: torch.Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
-) -> Any:
+def _variance_and_mean(
+    x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
     mean = x.mean(dim, keepdim=True)
     centred = x - mean
     count = x.numel() // max(mean.numel(), 1)
     variance = (centred * centred).mean(dim, keepdim=keepdim)
     freedom = count - (1 if correction is None else correction)
-    return variance if freedom == count else variance * (
-        count / freedom if freedom > 0 else math.inf
-    ), mean.view(variance.shape)
+    if freedom != count:
+        variance = variance * (count / freedom if freedom > 0 else math.inf)
+    return variance, mean.view(variance.shape)
 
 
-def _attention_backward(
-    grad: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    logsumexp: torch.Tensor,
+def _flash_attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
     dropout_p: float,
     is_causal: bool,
     *,
-    attn_mask: torch.Tensor | None = None,
+    attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    groups, shared = k.shape[1], q.shape[1] // k.shape[1]
-    k, v = (x.repeat_interleave(shared, 1) if shared > 1 else x for x in (k, v))
-    scores = q @ k.mT * scale
-    if is_causal:
-        scores = scores.masked_fill(
-            ~torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(), -math.inf
-        )
-    weights = aten._safe_softmax(scores if attn_mask is None else scores + attn_mask, -1)
-    to_scores = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
-    to_k, to_v = (
-        x.unflatten(1, (groups, shared)).sum(2) for x in (to_scores.mT @ q, weights.mT @ grad)
-    )
-    # PyTorch's results have the sequence outside the heads, and the views that follow rely on it.
-    return tuple(
-        x.transpose(1, 2).contiguous().transpose(1, 2) for x in (to_scores @ k, to_k, to_v)
-    )
+    return attention_backward(grad, q, k, v, out, attn_mask, None, is_causal, scale, False)[:3]
+
+
+def _batch_norm(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """Eager PyTorch and torch.compile call different operators for inference."""
+
+    def in_either_mode(*arguments: Any) -> Any:
+        *tensors, training, momentum, eps = arguments
+        if training:
+            return decomposition(*arguments)
+        return aten._native_batch_norm_legit_no_training(*tensors, momentum, eps)
+
+    return in_either_mode
 
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table = core_decompositions() | decompositions_of(getattr(aten, name) for name in _ALSO.split())
-    table[aten.var_mean.correction] = _variance
-    table[aten.var.correction] = lambda *args, **kwargs: _variance(*args, **kwargs)[0]
-    table[aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = _attention_backward
-    return {op: function for op, function in table.items() if not lowering_of(op)}
+    """Each gives the steps of one kernel."""
+    table = core_decompositions() | decompositions_of(_BEYOND_THE_CORE_SET)
+    table[aten.var_mean.correction] = _variance_and_mean
+    table[aten.var.correction] = lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0]
+    table[aten.native_batch_norm.default] = _batch_norm(table[aten.native_batch_norm.default])
+    table[aten._scaled_dot_product_flash_attention_for_cpu_backward.default] = (
+        _flash_attention_backward
+    )
+    return FORMULAS | {
+        op: function
+        for op, function in table.items()
+        if not lowering_of(op) and not only_draws(op) and op not in SPLITS
+    }
+
+
+def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = aten.bernoulli.p(x, 1 - p).to(torch.bool)
+    return aten.native_dropout_backward(x, kept, 1 / (1 - p) if p < 1 else 0.0), kept
+
+
+# These become several operators, each of which is emulated by itself.
+SPLITS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: _dropout}
+
+
+@cache
+def before_translation() -> dict[Any, Callable[..., Any]]:
+    """What PyTorch may take apart as it traces. Arithmetic stays whole, to be rounded once."""
+    moves = {op: f for op, f in decompositions().items() if moves_data(op)}
+    return SPLITS | {op: f for op, f in moves.items() if not written_arguments(op)}

@@ -1,25 +1,40 @@
 """The table of lowerings.
 
 A lowering takes a Call and then ATen's arguments, with tensors as a builder's values. It raises
-NotImplementedError for a form that it does not cover.
+Unsupported for a form that it does not cover.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 
-from fakelowp.arithmetic.formats import is_float
-from fakelowp.graph.builders import Builder, Eager, Spec, Symbol, Value
-from fakelowp.torch._private import OpOverload, schema, tree_leaves
-from fakelowp.torch.tensors import is_plain, spec_of
+from fakelowp.graph.builders import Builder, Spec, Symbol, Value
+from fakelowp.torch._private import OpOverload, schema
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_LOWERINGS: dict[str, Callable[..., Any]] = {}
+# When a lowering's nodes are the float32 steps of one kernel, and not each rounded like a node of
+# their own: never; if its tensors' dtypes differ; then too if it has a number or a tensor without
+# axes for an operand; or always.
+InSteps = Literal["never", "mixed", "scalars", "always"]
+
+NAMESPACES = "aten", "fakelowp"
+
+
+class Lowering(NamedTuple):
+    function: Callable[..., Any]
+    in_steps: InSteps
+
+
+_LOWERINGS: dict[str, Lowering] = {}
 MOVES: set[str] = set()
+
+
+class Number(Symbol):
+    """A Python number that is an input of the graph, so that the graph serves for any value."""
 
 
 @dataclass
@@ -42,11 +57,7 @@ class Call:
         dtype = self.result.dtype if dtype is None else dtype
         if isinstance(x, Symbol | np.ndarray):
             return x if x.dtype == dtype else self.op("CastLike", x, np.zeros((), dtype))
-        if x is None:
-            return None
-        scalar = np.array(x).astype(dtype)
-        saturates = isinstance(self.builder, Eager) and is_float(dtype)
-        return self.builder.ctx.saturated(scalar) if saturates else scalar  # type: ignore[attr-defined]
+        return None if x is None else np.array(x).astype(dtype)
 
     def reshape(self, x: Value, shape: Sequence[int | None] | None = None) -> Value:
         shape = tuple(self.result.shape if shape is None else shape)
@@ -65,38 +76,31 @@ def ints(values: Any) -> Value:
     return np.array(values, np.int64)
 
 
-def lowering(names: str, moves: bool = False) -> Callable[[_Function], _Function]:
+def lowering(
+    *names: str, moves: bool = False, in_steps: InSteps = "never"
+) -> Callable[[_Function], _Function]:
     """A name without an overload stands for every overload that has no `out` argument."""
 
     def register(function: _Function) -> _Function:
-        _LOWERINGS.update(dict.fromkeys(names.split(), function))
-        MOVES.update(name.partition(".")[0] for name in names.split() if moves)
+        _LOWERINGS.update(dict.fromkeys(names, Lowering(function, in_steps)))
+        if moves:
+            MOVES.update(name.partition(".")[0] for name in names)
         return function
 
     return register
 
 
-def lowering_of(target: Any) -> Callable[..., Any] | None:
-    if not isinstance(target, OpOverload) or target.namespace != "aten":
+def base_name(op: OpOverload) -> str:
+    """ "add" for `aten.add.Tensor`, and for `aten.add_.Scalar` too."""
+    return op.__name__.partition(".")[0].removesuffix("_")
+
+
+@cache
+def lowering_of(target: Any) -> Lowering | None:
+    if not isinstance(target, OpOverload) or target.namespace not in NAMESPACES:
         return None
     if any(argument.is_out for argument in schema(target).arguments):
         return None
+    if target.namespace != "aten":
+        return _LOWERINGS.get(str(target).rpartition(".")[0])
     return _LOWERINGS.get(target.__name__) or _LOWERINGS.get(target.__name__.partition(".")[0])
-
-
-def lower(
-    builder: Builder, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], example: Any
-) -> Any:
-    """`example` is what PyTorch returns, with real or fake tensors. Gives a value or a list."""
-    function = lowering_of(target)
-    tensors = [leaf for leaf in tree_leaves(example) if leaf is not None]
-    if (
-        function is None
-        or not tensors
-        or not all(isinstance(t, torch.Tensor) and is_plain(t) for t in tensors)
-    ):
-        raise NotImplementedError("fakelowp has no such operator")
-    several = isinstance(example, list | tuple)
-    specs = [None if t is None else spec_of(t) for t in (example if several else [example])]
-    lowered = function(Call(builder, target, specs), *args, **kwargs)
-    return list(lowered) if several else lowered

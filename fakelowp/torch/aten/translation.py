@@ -1,7 +1,7 @@
 """From an FX graph of ATen operators, with concrete shapes, to ONNX nodes."""
 
 import operator
-import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -9,59 +9,83 @@ from torch.fx.node import map_arg
 
 from fakelowp._messages import one_line
 from fakelowp.arithmetic.catalog import PROFILES
+from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.selectors import NodeLabels, Phase
+from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Builder, Eager, Recorder, Symbol, Value
-from fakelowp.graph.passes.selection import MODULE_PATH
+from fakelowp.graph.passes.selection import labels_as_metadata
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.torch._private import tree_leaves
-from fakelowp.torch.aten import lower
-
-ATEN_OPERATOR = "fakelowp.aten"
+from fakelowp.torch.aten.kernels import Lowered, lower
+from fakelowp.torch.aten.work import is_product
+from fakelowp.torch.tensors import Results, results_of
 
 
 def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    path = str(list(stack.values())[-1][0]) if stack else ""
-    # Dynamo spells it as an expression, such as L['self']._modules['fc'].
-    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
-    return re.sub(r"^L\['\w+'\]\.?", "", path)
+    return str(list(stack.values())[-1][0]) if stack else ""
 
 
-def example_of(node: Node) -> Any:
-    """What the node returns, with None for each result after the first that nothing uses."""
-    example = node.meta.get("val")
-    if not isinstance(example, list | tuple) or any(
-        user.target is not operator.getitem for user in node.users
-    ):
-        return example
-    used = {user.args[1] for user in node.users if user.users}
-    return [value if index == 0 or index in used else None for index, value in enumerate(example)]
+def operator_label(target: Any) -> str:
+    """Our own operators go by the names of those that they stand for."""
+    return str(target).replace("fakelowp.", "aten.", 1)
+
+
+def _used_results(node: Node) -> Results:
+    """With None for each result after the first that nothing uses."""
+    results = results_of(node.meta.get("val"))
+    if not results.several or any(user.target is not operator.getitem for user in node.users):
+        return results
+    used = {0, *(user.args[1] for user in node.users if user.users)}
+    return results._replace(specs=[s if i in used else None for i, s in enumerate(results.specs)])
 
 
 def constant_of(module: GraphModule, node: Node) -> Any:
     return operator.attrgetter(str(node.target))(module)
 
 
-@ieee_defaults
-def translate(recorder: Recorder, node: Node, values: dict[Node, Value]) -> Value:
-    """What depends on no input is computed now, in float32: it comes from shapes and literals.
-
-    Raises NotImplementedError if the node has no translation.
-    """
+def translate(
+    recorder: Recorder, node: Node, values: dict[Node, Value], phase: Phase = "forward"
+) -> Value:
+    """Raises Unsupported if the node has no translation."""
+    args: Any
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     if node.target is operator.getitem:
-        return args[0][args[1]]  # type: ignore[index]
+        return args[0][args[1]]
     if "as_strided" in str(node.target):
         base = node.all_input_nodes[0].meta["val"]
         if base.storage_offset() or not base.is_contiguous():
-            raise NotImplementedError("it depends on how its input lies in memory")
-    builder: Builder = recorder
-    if not any(isinstance(leaf, Symbol) for leaf in tree_leaves([list(args), dict(kwargs)])):
-        builder = Eager(get_kernels("native"), PROFILES["fp32"])
-    path = module_path(node)
+            raise Unsupported("it depends on how its input lies in memory")
+    path, results = module_path(node), _used_results(node)
     recorder.scope = f"{path}/{node.name}" if path else node.name
-    recorder.metadata = {ATEN_OPERATOR: str(node.target)} | ({MODULE_PATH: path} if path else {})
+    labels = NodeLabels(module=path, aten=operator_label(node.target), phase=phase)
+    lowered = record(recorder, labels, node.target, args, kwargs, results)
+    if lowered.updates:
+        raise Unsupported("it writes into its inputs")
+    return lowered.values if results.several else lowered.values[0]
+
+
+@ieee_defaults
+def record(
+    recorder: Recorder,
+    labels: NodeLabels,
+    target: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    results: Results,
+) -> Lowered:
+    """What depends on no input comes from shapes and literals. It is computed now, in the dtypes
+    that it declares, unless it needs the device's unit."""
+    builder: Builder = recorder
+    has_inputs = any(isinstance(leaf, Symbol) for leaf in tree_leaves([list(args), dict(kwargs)]))
+    if not has_inputs and not (is_product(target) and is_float(results.first.dtype)):
+        builder = Eager(get_kernels("native"), PROFILES["ieee"])
+    recorder.metadata = labels_as_metadata(labels)
     try:
-        return lower(builder, node.target, args, kwargs, example_of(node))
+        return lower(builder, target, args, kwargs, results)
+    except Unsupported:
+        raise
     except (ValueError, TypeError) as error:
-        raise NotImplementedError(one_line(error)) from error
+        # PyTorch has accepted these arguments, so it is ONNX's operator that does not take them.
+        raise Unsupported(one_line(error)) from error

@@ -1,7 +1,8 @@
 """The torch.compile backend."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,10 +11,14 @@ from torch.fx.traceback import preserve_node_meta
 
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, get_profile
+from fakelowp.arithmetic.selectors import Phase, get_selects
 from fakelowp.graph.backends import get_backend
 from fakelowp.torch import _private
-from fakelowp.torch.aten import decompositions
-from fakelowp.torch.compile.plans import Plan
+from fakelowp.torch.aten.decompositions import before_translation
+from fakelowp.torch.compile.between_graphs import BetweenGraphs
+from fakelowp.torch.compile.module_paths import resolve_module_paths
+from fakelowp.torch.compile.plans import Plan, Settings
+from fakelowp.torch.eager.mode import EmulatingMode, replacing_composites
 from fakelowp.torch.tensors import is_plain
 
 _DEFAULTS: dict[str, Any] = {
@@ -23,6 +28,7 @@ _DEFAULTS: dict[str, Any] = {
     "strict": False,
 }
 _SHAPES_KEPT = 32
+_HALVES = torch.float16, torch.bfloat16
 
 
 def backend(
@@ -32,50 +38,84 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
+    settings = _settings(options, mode)
+    selects = [*settings.keep_fp32, *(rule.where for rule in settings.profile.rules)]
+    resolve_module_paths(module, any(select.may_name_modules for select in selects))
+    # The backward graph follows the forward one, even where it has no 16-bit tensor itself.
+    settled = [settings]
+
+    def forward(graph: GraphModule, examples: Sequence[Any]) -> Any:
+        halves = (getattr(x, "dtype", None) in _HALVES for x in _described(graph))
+        settled[0] = settings._replace(profile=settings.profile.for_graph(any(halves)))
+        return _compile("forward", settled[0], graph)
+
+    def backward(graph: GraphModule, examples: Sequence[Any]) -> Any:
+        return _compile("backward", settled[0], graph)
+
+    compiler = _private.aot_backend(
+        fw_compiler=forward, bw_compiler=backward, decompositions=before_translation()
+    )
+    with replacing_composites():
+        return compiler(module, example_inputs)
+
+
+def _settings(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Settings:
     if mode not in (None, "default"):
         raise ValueError(f"the fakelowp backend has no mode {mode!r}; use options=")
     for name in options or ():
         if name not in _DEFAULTS:
             raise unknown("option", name, _DEFAULTS)
-    settings = _DEFAULTS | dict(options or {})
-    settings |= {
-        "profile": get_profile(settings["profile"]),
-        "backend": get_backend(settings["backend"]),
-    }
-    compilers = {
-        f"{short}_compiler": partial(_compile, kind, settings)
-        for short, kind in (("fw", "forward"), ("bw", "backward"))
-    }
-    return _private.aot_backend(**compilers, decompositions=decompositions())(
-        module, example_inputs
+    given = _DEFAULTS | dict(options or {})
+    return Settings(
+        get_profile(given["profile"]),
+        get_backend(given["backend"]),
+        get_selects(given["keep_fp32"]),
+        given["strict"],
     )
 
 
-def _compile(
-    kind: str, settings: Mapping[str, Any], module: GraphModule, examples: Sequence[Any]
-) -> Any:
-    described = _private.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
-    extents = (
-        n
-        for x in described
-        for n in ((*x.shape, *x.stride()) if isinstance(x, torch.Tensor) and is_plain(x) else [x])
-    )
-    if not any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in extents):
-        plan = cache(partial(Plan, kind, settings, module))  # Not now, while tensors are fake.
-        return _private.boxed(lambda *inputs: plan()(inputs))
+def _context_for_calls(**arguments: Any) -> Callable[[], AbstractContextManager[None]]:
+    mode = cache(lambda: BetweenGraphs(_settings(**arguments)))
+    return lambda: mode().during_a_call()
+
+
+_private.around_compiled_calls(backend, _context_for_calls)
+
+
+def _described(module: GraphModule) -> list[Any]:
+    return _private.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+
+
+def _has_symbols(x: Any) -> bool:
+    numbers = (*x.shape, *x.stride()) if isinstance(x, torch.Tensor) and is_plain(x) else [x]
+    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)
+
+
+def _compile(phase: Phase, settings: Settings, module: GraphModule) -> Any:
+    """Plans are made on the first call, since tensors are fake now."""
+    is_dynamic = any(map(_has_symbols, _described(module)))
     plans: dict[tuple[Any, ...], Plan] = {}
 
-    def run(*inputs: Any) -> Any:
+    def planned(inputs: Sequence[Any]) -> tuple[Plan, Sequence[Any]]:
+        tensors = [x for x in inputs if isinstance(x, torch.Tensor)] if is_dynamic else inputs
         key = tuple(
             (x.shape, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else x
-            for x in inputs
+            for x in (inputs if is_dynamic else ())
         )
-        tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
         if key not in plans:
             if len(plans) == _SHAPES_KEPT:
                 del plans[next(iter(plans))]
-            plans[key] = Plan(kind, settings, _specialised(module, inputs, tensors))
-        return plans[key](tensors)
+            graph = _specialised(module, inputs, tensors) if is_dynamic else module
+            plans[key] = Plan(phase, settings, graph)
+        return plans[key], tensors
+
+    def run(*inputs: Any) -> Any:
+        callers = [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]
+        with _private.without_modes(EmulatingMode):
+            plan, given = planned(inputs)
+            for mode in callers[-1:]:
+                mode.dispatcher.emulation.note_emulated(0, plan.matched)
+            return plan(given)
 
     return _private.boxed(run)
 

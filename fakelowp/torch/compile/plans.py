@@ -3,10 +3,10 @@
 import operator
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import onnx
 import torch
@@ -14,20 +14,32 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from fakelowp._messages import listing
-from fakelowp.errors import HostFallbackWarning
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.rules import Rule
+from fakelowp.arithmetic.selectors import Phase, Select
+from fakelowp.errors import HostFallbackWarning, UnmatchedRuleWarning, Unsupported
+from fakelowp.graph.backends import Backend
 from fakelowp.graph.builders import Recorder, Symbol, Value
 from fakelowp.graph.offload import offload
 from fakelowp.graph.passes.scheduling import waves
-from fakelowp.graph.passes.selection import MODULE_PATH
+from fakelowp.graph.passes.selection import labels_from
+from fakelowp.graph.runtime.program import Program, Step
 from fakelowp.graph.session import Session
 from fakelowp.ops.api.arrays import to_numpy
-from fakelowp.torch.aten.translation import ATEN_OPERATOR, constant_of, translate
-from fakelowp.torch.eager.memory import moved
-from fakelowp.torch.tensors import is_plain, laid_out_like, spec_of
+from fakelowp.torch import _private
+from fakelowp.torch.aten.overloads import only_draws
+from fakelowp.torch.aten.translation import constant_of, translate
+from fakelowp.torch.eager.device.memory import moved
+from fakelowp.torch.tensors import as_array, is_plain, laid_out_like, spec_of
 
 _GRAPHS_KEPT = 256
 
-_Values = dict[Node, Any]
+
+class Settings(NamedTuple):
+    profile: Profile
+    backend: Backend
+    keep_fp32: Sequence[Select]
+    strict: bool
 
 
 @dataclass
@@ -58,42 +70,51 @@ def compiled_graphs(*, clear: bool = False) -> list[CompiledGraph]:
     return graphs
 
 
-class Plan:
-    """Runs of translatable nodes become Sessions; PyTorch runs the others."""
+def add_to_history(graph: CompiledGraph) -> None:
+    _history.append(graph)
 
-    def __init__(self, kind: str, settings: Mapping[str, Any], module: GraphModule) -> None:
-        self._settings, self._report = settings, CompiledGraph(kind)
+
+class Plan:
+    """Runs of translatable nodes become Sessions; PyTorch runs the others.
+
+    `matched` has the rules, those that `keep_fp32` stands for too, that select any of its nodes.
+    """
+
+    def __init__(self, phase: Phase, settings: Settings, module: GraphModule) -> None:
+        self._phase, self._settings, self._report = phase, settings, CompiledGraph(phase)
+        self.matched: set[Rule] = set()
         graph = module.graph
         graph.eliminate_dead_code()
-        self._inputs = graph.find_nodes(op="placeholder")
-        self._outputs = graph.output_node().args[0]
+        self._inputs = [node.name for node in graph.find_nodes(op="placeholder")]
         self._constants = {
             node: constant_of(module, node) for node in graph.nodes if node.op == "get_attr"
         }
         nodes = [node for node in graph.nodes if node.op == "call_function"]
         offloadable = self._survey(nodes)
-        if self._report.host and settings["strict"]:
-            raise ValueError(
+        if self._report.host and settings.strict:
+            raise Unsupported(
                 f"strict=True, but these would run on the host: {listing(self._report.host)}"
             )
         if self._report.host:
-            warnings.warn(
-                HostFallbackWarning(f"running in PyTorch: {listing(self._report.host)}"),
-                stacklevel=2,
-            )
+            message = f"running in PyTorch: {listing(self._report.host)}"
+            warnings.warn(HostFallbackWarning(message), stacklevel=2)
 
         numbers = {node: index for index, node in enumerate(nodes)}
         needs = [
             {numbers[source] for source in node.all_input_nodes if source in numbers}
             for node in nodes
         ]
-        self._steps: list[Callable[[_Values], _Values]] = []
+        # Random numbers are drawn in the program's order.
+        draws = [numbers[node] for node in nodes if _only_draws(node)]
+        for earlier, later in pairwise(draws):
+            needs[later].add(earlier)
+        steps: list[Step] = []
         for place, members in waves([node in offloadable or None for node in nodes], needs):
             group = [nodes[index] for index in members]
-            self._steps += (
-                [self._offloaded(group)] if place else [partial(_in_torch, node) for node in group]
-            )
-        _history.append(self._report)
+            steps += [self._offloaded(group)] if place else map(_in_torch, group)
+        outputs: Any = graph.output_node().args[0]
+        self._program = Program(steps, [y.name if isinstance(y, Node) else y for y in outputs])
+        add_to_history(self._report)
 
     def _survey(self, nodes: Sequence[Node]) -> set[Node]:
         """Tries each node by itself."""
@@ -101,22 +122,19 @@ class Plan:
         for node in nodes:
             if node.target is operator.getitem:
                 offloadable.update([node] if node.args[0] in offloadable else [])
-                continue
-            try:
-                recorder = Recorder()
-                translate(recorder, node, self._sources(recorder, node.all_input_nodes))
-                offloadable.add(node)
-            except NotImplementedError as error:
-                self._report.host.append(f"{node.name!r} ({node.target}): {error}")
+            elif not _only_draws(node):
+                try:
+                    recorder = Recorder()
+                    translate(recorder, node, self._sources(recorder, node.all_input_nodes))
+                    offloadable.add(node)
+                except Unsupported as error:
+                    self._report.host.append(f"{node.name!r} ({node.target}): {error}")
         return offloadable
 
     def _sources(self, recorder: Recorder, nodes: Sequence[Node]) -> dict[Node, Value]:
-        if not all(
-            isinstance(x := node.meta.get("val", self._constants.get(node)), torch.Tensor)
-            and is_plain(x)
-            for node in nodes
-        ):
-            raise NotImplementedError("an input is not a dense, real tensor")
+        examples = (node.meta.get("val", self._constants.get(node)) for node in nodes)
+        if not all(isinstance(x, torch.Tensor) and is_plain(x) for x in examples):
+            raise Unsupported("an input is not a dense, real tensor")
         return {
             node: to_numpy(moved(self._constants[node], "cpu"), node.name)
             if node in self._constants
@@ -124,76 +142,70 @@ class Plan:
             for node in nodes
         }
 
-    def _offloaded(self, group: Sequence[Node]) -> Callable[[_Values], _Values]:
-        recorder, members = Recorder(), set(group)
-        sources = list(
-            {
-                source: None
-                for node in group
-                for source in node.all_input_nodes
-                if source not in members
-            }
-        )
-        values = self._sources(recorder, sources)
+    def _offloaded(self, group: Sequence[Node]) -> Step:
+        recorder, members, settings = Recorder(), set(group), self._settings
+        sources = {s: None for node in group for s in node.all_input_nodes if s not in members}
+        values = self._sources(recorder, list(sources))
         feeds = {value.name: node for node, value in values.items() if isinstance(value, Symbol)}
         for node in group:
-            values[node] = translate(recorder, node, values)
+            values[node] = translate(recorder, node, values, self._phase)
         leaving = [node for node in group if not members.issuperset(node.users)]
-        model = recorder.finish(self._report.kind, {node.name: values[node] for node in leaving})
+        model = recorder.finish(self._phase, {node.name: values[node] for node in leaving})
 
-        options = {
-            **self._settings,
-            "keep_fp32": _kept(model, self._settings["keep_fp32"], self._report.kind),
-        }
-        self._report.models.append(offloaded := offload(model, **options))
-        with warnings.catch_warnings(action="ignore", category=HostFallbackWarning):
-            session = Session(offloaded, backend=options["backend"])
-        self._report.host += map(str, session.host_nodes)
-
-        def run(known: _Values) -> _Values:
-            results = session.run(
-                None, {name: moved(known[node].detach(), "cpu") for name, node in feeds.items()}
+        kept = self._kept(model)
+        # A rule may well select nothing in this part; the caller sees all the parts.
+        with warnings.catch_warnings(action="ignore", category=UnmatchedRuleWarning):
+            offloaded = offload(
+                model,
+                profile=settings.profile,
+                backend=settings.backend,
+                keep_fp32=Select(name=kept) if kept else (),
+                strict=settings.strict,
             )
-            return {
-                node: moved(laid_out_like(y, node.meta["val"]), node.meta["val"].device)
-                for node, y in zip(leaving, results, strict=True)
-            }
+            with warnings.catch_warnings(action="ignore", category=HostFallbackWarning):
+                session = Session(offloaded, backend=settings.backend)
+        self._report.models.append(offloaded)
+        self._report.host += map(str, session.host_nodes)
+        examples = [node.meta["val"] for node in leaving]
 
-        return run
+        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            arrays = (as_array(moved(x.detach(), "cpu")) for x in tensors)
+            results = session.run(None, dict(zip(feeds, arrays, strict=True)))
+            return [
+                moved(laid_out_like(y, example), example.device)
+                for y, example in zip(results, examples, strict=True)
+            ]
 
-    def __call__(self, inputs: Sequence[Any]) -> Any:
-        values = self._constants | dict(zip(self._inputs, inputs, strict=True))
-        for step in self._steps:
-            values |= step(values)
-        outputs: Any = map_arg(self._outputs, values.__getitem__)
-        return list(outputs)
+        return Step(run, [node.name for node in feeds.values()], [node.name for node in leaving])
+
+    def _kept(self, model: onnx.ModelProto) -> list[str]:
+        """The names of the nodes that `keep_fp32` selects."""
+        profile, selects = self._settings.profile, self._settings.keep_fp32
+        if not selects and not profile.rules:
+            return []
+        labels = [
+            labels_from(node.op_type, node.name, {e.key: e.value for e in node.metadata_props})
+            for node in model.graph.node
+        ]
+        rules = profile.keeping_fp32(selects).rules
+        self.matched.update(rule for rule in rules if any(map(rule.where.matches, labels)))
+        return [node.name for node in labels if any(select.matches(node) for select in selects)]
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        values = {node.name: x for node, x in self._constants.items()}
+        return self._program.views(values | dict(zip(self._inputs, inputs, strict=True)))
 
 
-def _in_torch(node: Any, values: _Values) -> _Values:
-    return {
-        node: node.target(
-            *map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__)
-        )
-    }
+def _only_draws(node: Node) -> bool:
+    return isinstance(node.target, _private.OpOverload) and only_draws(node.target)
 
 
-def _kept(model: onnx.ModelProto, names: Sequence[str], kind: str) -> list[str]:
-    """Names are of ONNX nodes or operators, ATen operators, or modules with their children."""
-    wanted, kept, matched = {names} if isinstance(names, str) else set(names), [], set[str]()
-    for node in model.graph.node if wanted else ():
-        metadata = {entry.key: entry.value for entry in node.metadata_props}
-        aten = metadata.get(ATEN_OPERATOR, "").split(".")
-        path = metadata.get(MODULE_PATH, "").split(".")
-        labels = {
-            node.name,
-            node.op_type,
-            *aten[1:2],
-            *(".".join(parts[:n]) for parts in (aten, path) for n in range(1, len(parts) + 1)),
-        }
-        kept += [node.name] * bool(labels & wanted)
-        matched |= labels & wanted
-    if unmatched := sorted(
-        name for name in wanted - matched if kind == "forward" and not onnx.defs.has(name)
-    ):
-        warnings.warn(f"keep_fp32 names nothing in this graph: {listing(unmatched)}", stacklevel=2)
-    return kept
+def _in_torch(node: Any) -> Step:
+    def run(*inputs: Any) -> list[Any]:
+        values = dict(zip(node.all_input_nodes, inputs, strict=True))
+        args: Any
+        kwargs: Any
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        return [node.target(*args, **kwargs)]
+
+    return Step(run, [source.name for source in node.all_input_nodes], [node.name])

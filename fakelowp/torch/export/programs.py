@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import onnx
@@ -10,11 +11,14 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Recorder, Value
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.torch import _private
-from fakelowp.torch.aten import decompositions, lowering_of
+from fakelowp.torch.aten.decompositions import before_translation
+from fakelowp.torch.aten.kernels import can_lower
 from fakelowp.torch.aten.translation import translate
+from fakelowp.torch.aten.whole_kernels import REPLACEMENTS, replaced
 from fakelowp.torch.tensors import spec_of
 
 
@@ -64,8 +68,8 @@ def program_to_onnx(
         if node.op == "call_function":
             try:
                 values[node] = translate(recorder, node, values)
-            except NotImplementedError as error:
-                raise ValueError(
+            except Unsupported as error:
+                raise Unsupported(
                     f"{node.name!r} ({node.target}) has no ONNX form: {error};"
                     " torch.compile can run it on the host"
                 ) from None
@@ -83,8 +87,8 @@ def program_to_onnx(
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
     """Into operators that have a lowering, without assertions or dead code."""
     defaults: Any = torch.export.default_decompositions()
-    table = {op: f for op, f in defaults.items() if not lowering_of(op) or _is_composite(op)}
-    table |= {op: f for op, f in decompositions().items() if not _private.schema(op).is_mutable}
+    table = {op: f for op, f in defaults.items() if not can_lower(op) or _private.is_composite(op)}
+    table |= before_translation() | {op: partial(replaced, op) for op in REPLACEMENTS}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = program.run_decompositions(table)
     for node in list(program.graph.nodes):
@@ -92,7 +96,3 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
             program.graph.erase_node(node)
     program.graph.eliminate_dead_code()
     return program
-
-
-def _is_composite(op: Any) -> bool:
-    return _private.has_kernel(op.name(), "CompositeImplicitAutograd")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fakelowp.arithmetic.formats import is_float
+from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Symbol, Value
 from fakelowp.torch.aten.table import Call, ints, lowering
 from fakelowp.torch.tensors import numpy_dtype
@@ -17,7 +18,7 @@ from fakelowp.torch.tensors import numpy_dtype
 _SAME_MEANING = {
     "abs": "Abs", "cos": "Cos", "erf": "Erf", "exp": "Exp", "hardswish": "HardSwish", "log": "Log",
     "logical_and": "And", "logical_not": "Not", "logical_or": "Or", "logical_xor": "Xor",
-    "maximum max.other": "Max", "minimum min.other": "Min", "neg": "Neg",
+    "maximum": "Max", "max.other": "Max", "minimum": "Min", "min.other": "Min", "neg": "Neg",
     "reciprocal": "Reciprocal", "relu": "Relu", "sigmoid": "Sigmoid",
     "silu": "Swish", "sin": "Sin", "sqrt": "Sqrt", "tanh": "Tanh",
 }  # fmt: skip
@@ -33,10 +34,6 @@ _BITWISE = {"bitwise_and": "And", "bitwise_not": "Not", "bitwise_or": "Or", "bit
 
 
 def _same_meaning(op_type: str, c: Call, *inputs: Any) -> Value:
-    dtype = c.result.dtype
-    if is_float(dtype) and dtype.itemsize < 4 and any(isinstance(x, int | float) for x in inputs):
-        # PyTorch does not narrow a Python number to a half tensor's dtype.
-        return c.cast(c.op(op_type, *(c.cast(x, np.dtype(np.float32)) for x in inputs)))
     return c.op(op_type, *map(c.cast, inputs))
 
 
@@ -46,7 +43,7 @@ def _whole(op_type: str, c: Call, x: Value) -> Value:
 
 def _bitwise(op_type: str, c: Call, *inputs: Any) -> Value:
     if c.result.dtype != bool:
-        raise NotImplementedError("only booleans are covered")
+        raise Unsupported("only booleans are covered")
     return _same_meaning(op_type, c, *inputs)
 
 
@@ -68,8 +65,8 @@ for _table, _function in (
     (_COMPARISONS, _comparison),
     (_BITWISE, _bitwise),
 ):
-    for _names, _op_type in _table.items():
-        lowering(_names)(partial(_function, _op_type))
+    for _name, _op_type in _table.items():
+        lowering(_name)(partial(_function, _op_type))
 
 
 @lowering("ne")
@@ -77,18 +74,18 @@ def not_equal(c: Call, a: Value, b: Any) -> Value:
     return c.op("Not", _comparison("Equal", c, a, b))
 
 
-@lowering("isnan isinf")
+@lowering("isnan", "isinf")
 def classify(c: Call, x: Value) -> Value:
     op_type = "IsNaN" if "nan" in c.target.__name__ else "IsInf"
     return c.op(op_type, x) if is_float(x.dtype) else np.zeros(x.shape, bool)
 
 
-@lowering("mul")
+@lowering("mul", in_steps="scalars")
 def multiply(c: Call, a: Value, b: Any) -> Value:
     return _same_meaning("And" if c.result.dtype == bool else "Mul", c, a, b)
 
 
-@lowering("add sub")
+@lowering("add", "sub", in_steps="scalars")
 def add(c: Call, a: Value, b: Any, alpha: float = 1) -> Value:
     op_type = (
         "Sub" if c.target.__name__.startswith("sub") else "Or" if c.result.dtype == bool else "Add"
@@ -96,7 +93,8 @@ def add(c: Call, a: Value, b: Any, alpha: float = 1) -> Value:
     return _same_meaning(op_type, c, a, b if alpha == 1 else multiply(c, b, alpha))
 
 
-@lowering("div")
+@lowering("div.Tensor_mode", "div.Scalar_mode", in_steps="always")
+@lowering("div", in_steps="scalars")
 def divide(c: Call, a: Value, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":  # What is left divides evenly, but for rounding.
         a = c.op("Sub", c.cast(a), remainder(c, a, b))
@@ -106,7 +104,7 @@ def divide(c: Call, a: Value, b: Any, rounding_mode: str | None = None) -> Value
     return truncate(c, quotient) if rounding_mode else quotient
 
 
-@lowering("floor_divide")
+@lowering("floor_divide", in_steps="always")
 def floor_divide(c: Call, a: Value, b: Any) -> Value:
     return divide(c, a, b, "floor")
 
@@ -118,17 +116,17 @@ def truncate(c: Call, x: Value) -> Value:
     return c.op("Where", c.op("Less", x, c.cast(0)), c.op("Ceil", x), c.op("Floor", x))
 
 
-@lowering("fmod")
+@lowering("fmod", in_steps="scalars")
 def fmod(c: Call, a: Value, b: Any) -> Value:
     return c.op("Mod", c.cast(a), c.cast(b), fmod=1)
 
 
-@lowering("remainder")
+@lowering("remainder", in_steps="scalars")
 def remainder(c: Call, a: Value, b: Any) -> Value:
     return c.op("Mod", c.cast(a), c.cast(b))
 
 
-@lowering("pow")
+@lowering("pow", in_steps="scalars")
 def power(c: Call, x: Any, exponent: Any) -> Value:
     if isinstance(exponent, float) and exponent == 0.5:
         return _same_meaning("Sqrt", c, x)
@@ -156,15 +154,15 @@ def leaky_relu(c: Call, x: Value, negative_slope: float = 0.01) -> Value:
     return c.op("LeakyRelu", x, alpha=float(negative_slope))
 
 
-@lowering("elu")
+@lowering("elu", in_steps="scalars")
 def elu(c: Call, x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     if input_scale != 1:
-        raise NotImplementedError("input_scale is not covered")
+        raise Unsupported("input_scale is not covered")
     y = c.op("Elu", x, alpha=float(alpha))
     return y if scale == 1 else multiply(c, y, scale)
 
 
-@lowering("softplus")
+@lowering("softplus", in_steps="scalars")
 def softplus(c: Call, x: Value, beta: float = 1, threshold: float = 20) -> Value:
     scaled = x if beta == 1 else multiply(c, x, beta)
     y = c.op("Softplus", scaled)
@@ -204,17 +202,19 @@ def _reduce(
     return c.op(op_type, c.cast(x), axes if axes.size else None, keepdims=int(keepdim))
 
 
-for _names, _op_type in {
+for _name, _op_type in {
     "sum": "ReduceSum",
     "mean": "ReduceMean",
     "prod": "ReduceProd",
-    "amax max.default": "ReduceMax",
-    "amin min.default": "ReduceMin",
+    "amax": "ReduceMax",
+    "max.default": "ReduceMax",
+    "amin": "ReduceMin",
+    "min.default": "ReduceMin",
 }.items():
-    lowering(_names)(partial(_reduce, _op_type))
+    lowering(_name)(partial(_reduce, _op_type))
 
 
-@lowering("any all")
+@lowering("any", "all")
 def any_or_all(c: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     truth = c.cast(c.cast(x, np.dtype(bool)))
     if dim is not None and not np.size(dim):
@@ -229,20 +229,20 @@ def norm(
     c: Call, x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
     if ord not in (1, 2, math.inf):
-        raise NotImplementedError("only the norms 1, 2 and inf are covered")
+        raise Unsupported("only the norms 1, 2 and inf are covered")
     if ord == 2:
         return _reduce("ReduceL2", c, x, dim, keepdim)
     return _reduce("ReduceSum" if ord == 1 else "ReduceMax", c, c.op("Abs", x), dim, keepdim)
 
 
-@lowering("argmax argmin")
+@lowering("argmax", "argmin")
 def position_of_extreme(c: Call, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or not x.ndim:
         x, dim = c.reshape(x, [math.prod(x.shape)]), 0
     return c.reshape(c.op("ArgMax" if "max" in c.target.__name__ else "ArgMin", x, axis=dim))
 
 
-@lowering("max.dim min.dim")
+@lowering("max.dim", "min.dim")
 def extreme(c: Call, x: Value, dim: int, keepdim: bool = False) -> Value:
     value = _reduce("ReduceMax" if "max" in c.target.__name__ else "ReduceMin", c, x, dim, keepdim)
     return value, position_of_extreme(
@@ -272,7 +272,7 @@ def cumulative_sum(c: Call, x: Value, dim: int, dtype: Any = None) -> Value:
     return c.op("CumSum", c.cast(x), ints(dim)) if x.ndim else c.cast(x)
 
 
-@lowering("_softmax _log_softmax")
+@lowering("_softmax", "_log_softmax")
 def softmax(c: Call, x: Value, dim: int, half_to_float: bool) -> Value:
     op_type = "LogSoftmax" if "log" in c.target.__name__ else "Softmax"
     return c.reshape(c.op(op_type, c.reshape(c.cast(x), x.shape or [1]), axis=dim))

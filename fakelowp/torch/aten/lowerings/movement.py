@@ -7,46 +7,62 @@ from typing import Any
 import numpy as np
 import torch
 
+from fakelowp.arithmetic.formats import HALF_DTYPES
+from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Symbol, Value
+from fakelowp.graph.passes.rounding_marks import as_metadata
 from fakelowp.ops.api.arrays import to_numpy
+from fakelowp.ops.core.binding import Unrounded
 from fakelowp.torch.aten.table import Call, ints, lowering
 
 _INT64 = np.dtype(np.int64)
 
 
-@lowering("alias clone detach lift_fresh_copy", moves=True)
+@lowering("alias", "clone", "detach", "lift_fresh_copy", moves=True)
 def identity(c: Call, x: Value, **layout: Any) -> Value:
     return x
 
 
-@lowering("_to_copy")
+@lowering("_to_copy", moves=True)
 def convert(c: Call, x: Value, **options: Any) -> Value:
-    return c.cast(x)
+    """It rounds to its dtype and to nothing else: whatever computes with the result reads it as
+    any other. PyTorch goes to 16 bits by way of float32."""
+    dtype = c.result.dtype
+    if dtype in HALF_DTYPES and x.dtype != dtype and x.dtype.itemsize > 2:
+        x = _exactly_as(c, x, np.dtype(np.float32))
+    return _exactly_as(c, x, dtype)
+
+
+def _exactly_as(c: Call, x: Value, dtype: np.dtype[Any]) -> Value:
+    if x.dtype == dtype or not {x.dtype, dtype}.isdisjoint(HALF_DTYPES):
+        return c.cast(x, dtype)
+    exact = as_metadata(Unrounded((0,), outputs=True))
+    return c.op("CastLike", x, np.zeros((), dtype), metadata=exact)
 
 
 @lowering("copy", moves=True)
 def copy(c: Call, x: Value, source: Value, non_blocking: bool = False) -> Value:
-    return c.expand(c.cast(source))
+    return c.expand(convert(c, source))
 
 
-@lowering("arange linspace eye", moves=True)
+@lowering("arange", "linspace", "eye", moves=True)
 def pattern(c: Call, *args: Any, **options: Any) -> Value:
     if any(isinstance(argument, Symbol | np.ndarray) for argument in args):
-        raise NotImplementedError("tensor arguments are not covered")
+        raise Unsupported("tensor arguments are not covered")
     return to_numpy(c.target(*args, **options | {"device": "cpu"}), "the result")
 
 
-@lowering("empty empty_permuted empty_strided new_empty_strided", moves=True)
+@lowering("empty", "empty_permuted", "empty_strided", "new_empty_strided", moves=True)
 def empty(c: Call, *args: Any, **options: Any) -> Value:
     return c.expand(c.cast(0))
 
 
-@lowering("full full_like fill scalar_tensor", moves=True)
+@lowering("full", "full_like", "fill", "scalar_tensor", moves=True)
 def full(c: Call, *args: Any, **options: Any) -> Value:
     return c.expand(c.cast(args[-1]))
 
 
-@lowering("view.default _unsafe_view _reshape_alias squeeze unsqueeze", moves=True)
+@lowering("view.default", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", moves=True)
 def reshape(c: Call, x: Value, *args: Any) -> Value:
     return c.reshape(x)
 
@@ -94,9 +110,21 @@ def pad(c: Call, x: Value, widths: Sequence[int], value: float = 0) -> Value:
 
 
 @lowering(
-    "as_strided as_strided_scatter diagonal diagonal_scatter flip repeat select_scatter"
-    " slice_scatter unfold reflection_pad1d"
-    " reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
+    "as_strided",
+    "as_strided_scatter",
+    "diagonal",
+    "diagonal_scatter",
+    "flip",
+    "repeat",
+    "select_scatter",
+    "slice_scatter",
+    "unfold",
+    "reflection_pad1d",
+    "reflection_pad2d",
+    "reflection_pad3d",
+    "replication_pad1d",
+    "replication_pad2d",
+    "replication_pad3d",
     moves=True,
 )
 def rearrange(c: Call, *args: Any, **kwargs: Any) -> Value:
@@ -113,7 +141,7 @@ def rearrange(c: Call, *args: Any, **kwargs: Any) -> Value:
     try:
         sources = ints(c.target(*map(numbered, args), **kwargs).numpy())
     except RuntimeError as error:
-        raise NotImplementedError("it reaches outside its input") from error
+        raise Unsupported("it reaches outside its input") from error
     return c.op("Gather", c.op("Concat", *flat, axis=0) if flat[1:] else flat[0], sources)
 
 
@@ -162,7 +190,7 @@ def _scatter(c: Call, x: Value, dim: int, index: Value, source: Any, reduction: 
     )
 
 
-@lowering("scatter.src scatter.value")
+@lowering("scatter.src", "scatter.value")
 def scatter(c: Call, x: Value, dim: int, index: Value, source: Any) -> Value:
     return _scatter(c, x, dim, index, source, "none")
 
@@ -177,7 +205,7 @@ def _advanced(c: Call, x: Value, indices: Sequence[Value]) -> tuple[list[int], V
     order from the axes of that selection to PyTorch's."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     if any(indices[axis].dtype.kind != "i" for axis in axes):
-        raise NotImplementedError("the shape of a masked selection depends on data")
+        raise Unsupported("the shape of a masked selection depends on data")
     shape = np.broadcast_shapes(*(indices[axis].shape for axis in axes))
     columns = [
         c.expand(c.reshape(c.cast(indices[a], _INT64), [*indices[a].shape, 1]), [*shape, 1])
@@ -190,13 +218,13 @@ def _advanced(c: Call, x: Value, indices: Sequence[Value]) -> tuple[list[int], V
     return [*axes, *rest], c.op("Concat", *columns, axis=-1), order
 
 
-@lowering("index.Tensor _unsafe_index", moves=True)
+@lowering("index.Tensor", "_unsafe_index", moves=True)
 def index(c: Call, x: Value, indices: Sequence[Value]) -> Value:
     front, stacked, order = _advanced(c, x, indices)
     return c.permute(c.op("GatherND", c.permute(x, front), stacked), order)
 
 
-@lowering("index_put _unsafe_index_put")
+@lowering("index_put", "_unsafe_index_put")
 def index_put(
     c: Call, x: Value, indices: Sequence[Value], values: Value, accumulate: bool = False
 ) -> Value:

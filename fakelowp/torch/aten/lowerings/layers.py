@@ -4,15 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fakelowp.graph.builders import Value
+from fakelowp.errors import Unsupported
+from fakelowp.graph.builders import Spec, Value
 from fakelowp.torch.aten.table import Call, ints, lowering
 
 _Ints = Sequence[int]
 
 
-@lowering("mm.default bmm.default mv dot")
+@lowering("mm.default", "bmm.default", "mv", "dot")
 def matmul(c: Call, a: Value, b: Value) -> Value:
     return c.op("MatMul", a, b)
+
+
+@lowering("_int_mm")
+def integer_matmul(c: Call, a: Value, b: Value) -> Value:
+    return c.op("MatMulInteger", a, b)
 
 
 @lowering("addmm.default")
@@ -20,7 +26,7 @@ def addmm(c: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: floa
     return c.op("Gemm", a, b, bias, alpha=float(alpha), beta=float(beta))
 
 
-@lowering("native_layer_norm")
+@lowering("native_layer_norm", in_steps="mixed")
 def layer_norm(c: Call, x: Value, shape: _Ints, weight: Value, bias: Value, eps: float) -> Value:
     scale = np.ones(shape, x.dtype) if weight is None else c.cast(weight, x.dtype)
     results = c.op(
@@ -35,6 +41,12 @@ def layer_norm(c: Call, x: Value, shape: _Ints, weight: Value, bias: Value, eps:
     return [spec and c.cast(y, spec.dtype) for y, spec in zip(results, c.results, strict=True)]
 
 
+@lowering("fakelowp.rms_norm", in_steps="mixed")
+def rms_norm(c: Call, x: Value, shape: _Ints, weight: Value, eps: float) -> Value:
+    scale = np.ones(shape, x.dtype) if weight is None else weight
+    return c.op("RMSNormalization", x, scale, axis=-len(shape), epsilon=eps, specs=[c.result])
+
+
 def _affine(c: Call, x: Value, weight: Value, bias: Value) -> list[Value]:
     return [
         np.full(x.shape[1], default, x.dtype) if p is None else c.cast(p, x.dtype)
@@ -42,7 +54,7 @@ def _affine(c: Call, x: Value, weight: Value, bias: Value) -> list[Value]:
     ]
 
 
-@lowering("_native_batch_norm_legit_no_training")
+@lowering("_native_batch_norm_legit_no_training", in_steps="mixed")
 def batch_norm(
     c: Call,
     x: Value,
@@ -59,7 +71,7 @@ def batch_norm(
     return y, *(spec and np.zeros(0, spec.dtype) for spec in c.results[1:])
 
 
-@lowering("native_group_norm")
+@lowering("native_group_norm", in_steps="mixed")
 def group_norm(
     c: Call,
     x: Value,
@@ -91,8 +103,34 @@ def group_norm(
     )
 
 
-@lowering("_scaled_dot_product_flash_attention_for_cpu")
+@lowering("fakelowp.scaled_dot_product_attention")
 def attention(
+    c: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value,
+    dropout: Value,
+    causal: bool,
+    scale: float | None,
+) -> Value:
+    """Other forms take the operator's decomposition, which gives the same bits."""
+    same_batch = q.ndim == k.ndim == v.ndim == 4 and q.shape[0] == k.shape[0]
+    if (
+        dropout is not None
+        or not same_batch
+        or k.shape[:2] != v.shape[:2]
+        or q.shape[1] % k.shape[1]
+    ):
+        raise Unsupported("this form of attention is not covered")
+    if mask is not None:  # ONNX pads a short last axis, where PyTorch stretches it.
+        mask = c.expand(mask, [*mask.shape[:-1], k.shape[2]])
+    spec = Spec(q.dtype, (*q.shape[:3], v.shape[3]))
+    return c.op("Attention", q, k, v, mask, is_causal=int(causal), scale=scale, specs=[spec])
+
+
+@lowering("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
     c: Call,
     q: Value,
     k: Value,
@@ -104,20 +142,8 @@ def attention(
 ) -> Value:
     """The second result only spares PyTorch's backward some work, which ours does again."""
     if dropout_p:
-        raise NotImplementedError("dropout is not covered")
-    if attn_mask is not None:  # ONNX pads a short last axis, where PyTorch stretches it.
-        attn_mask = c.expand(attn_mask, [*attn_mask.shape[:-1], k.shape[2]])
-    y = c.op(
-        "Attention",
-        q,
-        k,
-        v,
-        attn_mask,
-        is_causal=int(is_causal),
-        scale=scale,
-        specs=[(q.dtype, (*q.shape[:3], v.shape[3]))],
-    )
-    spec = c.results[1]
+        raise Unsupported("dropout is not covered")
+    y, spec = attention(c, q, k, v, attn_mask, None, is_causal, scale), c.results[1]
     return y, spec and c.expand(np.zeros((), spec.dtype), spec.shape)
 
 
@@ -126,7 +152,7 @@ def affine_grid(c: Call, theta: Value, size: _Ints, align_corners: bool) -> Valu
     return c.op("AffineGrid", theta, ints(size), align_corners=int(align_corners), specs=[c.result])
 
 
-@lowering("grid_sampler_2d grid_sampler_3d")
+@lowering("grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(
     c: Call, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
 ) -> Value:
@@ -142,7 +168,7 @@ def grid_sample(
     )
 
 
-@lowering("_upsample_bilinear2d_aa.default _upsample_bicubic2d_aa.default")
+@lowering("_upsample_bilinear2d_aa.default", "_upsample_bicubic2d_aa.default")
 def antialiased_resize(
     c: Call,
     x: Value,

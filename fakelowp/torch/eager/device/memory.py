@@ -68,3 +68,30 @@ def moved(x: torch.Tensor, device: str | torch.device) -> torch.Tensor:
     if {x.device.type, wanted} == {DEVICE, "cpu"}:
         return as_host(x) if wanted == "cpu" else as_device(x)
     return x.to(device)
+
+
+def guard_storages() -> None:
+    """The device has no allocator, so PyTorch's own ways of making its storages would crash."""
+    storage: Any = torch.UntypedStorage
+    clone, to_cpu, new, to = storage.clone, storage.cpu, storage.new, storage.to
+
+    def ours(self: Any) -> bool:
+        return bool(self.device.type == DEVICE)
+
+    storage.clone = lambda self: (
+        device_storage(clone(host_storage(self))) if ours(self) else clone(self)
+    )
+    storage.cpu = lambda self: clone(host_storage(self)) if ours(self) else to_cpu(self)
+    storage.new = lambda self: device_storage(new(host_storage(self))) if ours(self) else new(self)
+
+    def move(self: Any, *, device: Any, **options: Any) -> Any:
+        if torch.device(device).type == DEVICE:
+            return self if ours(self) else device_storage(clone(to_cpu(self)))
+        return to(self.cpu() if ours(self) else self, device=device, **options)
+
+    storage.to = move
+    torch.serialization.register_package(
+        5,
+        lambda found: DEVICE if ours(found) else None,
+        lambda found, location: device_storage(found) if location.startswith(DEVICE) else None,
+    )

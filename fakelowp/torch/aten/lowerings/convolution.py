@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Value
 from fakelowp.torch.aten.table import Call, ints, lowering
 
@@ -26,7 +27,7 @@ def _window(
     }
 
 
-@lowering("convolution _convolution")
+@lowering("convolution", "_convolution")
 def convolution(
     c: Call,
     x: Value,
@@ -109,7 +110,7 @@ def _batched(c: Call, x: Value) -> tuple[Value, int]:
     return c.reshape(x, (1, *x.shape)[-rank - 2 :]), rank
 
 
-@lowering("max_pool2d_with_indices max_pool3d_with_indices")
+@lowering("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool(
     c: Call,
     x: Value,
@@ -131,7 +132,7 @@ def max_pool(
     return c.reshape(y), c.reshape(c.op("Mod", where, ints(math.prod(x.shape[2:]))))
 
 
-@lowering("avg_pool2d avg_pool3d")
+@lowering("avg_pool2d", "avg_pool3d")
 def average_pool(
     c: Call,
     x: Value,
@@ -143,7 +144,7 @@ def average_pool(
     divisor_override: int | None = None,
 ) -> Value:
     if divisor_override is not None:
-        raise NotImplementedError("divisor_override is not covered")
+        raise Unsupported("divisor_override is not covered")
     x, rank = _batched(c, x)
     window = _window(rank, stride or kernel, padding)
     return c.reshape(
@@ -158,9 +159,9 @@ def average_pool(
     )
 
 
-@lowering("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+@lowering("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_average_pool(c: Call, x: Value, size: _Ints) -> Value:
     kernel, rest = np.divmod(x.shape[-len(size) :], size)
     if rest.any():
-        raise NotImplementedError("only sizes that divide the input's are covered")
+        raise Unsupported("only sizes that divide the input's are covered")
     return average_pool(c, x, kernel.tolist())

@@ -1,0 +1,1 @@
+"""ATen operators that map onto ONNX operators, by family."""

@@ -1,0 +1,69 @@
+"""Emulates what torch.compile leaves to eager PyTorch.
+
+Dynamo gives a backend only the graphs that it can capture. An `nn.LSTM`, a shape that depends on
+data, or a function that was recompiled too often runs between them, and would silently be plain
+PyTorch. So each call of a compiled function runs as if under `emulate`, and the gradients of those
+operators do so later.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fakelowp.graph.backends import is_built_in
+from fakelowp.kernels import get_kernels
+from fakelowp.torch import _private
+from fakelowp.torch.aten.overloads import moves_data
+from fakelowp.torch.compile.plans import CompiledGraph, Settings, add_to_history
+from fakelowp.torch.eager.dispatch import Dispatcher
+from fakelowp.torch.eager.emulation import Emulation
+from fakelowp.torch.eager.mode import EmulatingMode, emulating
+
+
+class BetweenGraphs(EmulatingMode):
+    """One per compiled function."""
+
+    def __init__(self, settings: Settings) -> None:
+        emulation = Emulation(settings.profile, settings.strict, settings.keep_fp32)
+        self._backend = settings.backend
+        kernels = get_kernels(self._backend.name if is_built_in(self._backend) else "native")
+        super().__init__(Dispatcher(emulation, kernels))
+        self._report = CompiledGraph("between graphs")
+        self._latest: list[torch.Tensor] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @contextmanager
+    def during_a_call(self) -> Iterator[None]:
+        emulation = self.dispatcher.emulation
+        try:
+            with emulating(self):
+                yield
+        finally:
+            self._follow_gradients()
+        if emulation.host and not self._report.host:
+            add_to_history(self._report)
+        self._report.host[:] = emulation.host
+        emulation.report_unmatched(backward_too=False)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._follow_gradients()
+        if not is_built_in(self._backend) and not moves_data(op):
+            reason = f"it is in no graph, so {self._backend.name!r} does not get it"
+            with _private.without_modes(EmulatingMode):
+                return self.dispatcher.on_host(op, args, kwargs or {}, reason)
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if torch.is_grad_enabled() and not op.is_view:
+            self._latest = [y for y in _private.tree_leaves(result) if isinstance(y, torch.Tensor)]
+        return result
+
+    def _follow_gradients(self) -> None:
+        """A result gets its `grad_fn` only after it has left this mode."""
+        latest, self._latest = self._latest, []
+        for y in latest:
+            for node in _private.gradient_nodes(y):
+                node.register_prehook(lambda _: _private.push_mode(EmulatingMode(self.dispatcher)))

@@ -1,0 +1,40 @@
+"""Gives the nodes that Dynamo captured the paths of `named_modules()`.
+
+Dynamo names a module by the expression through which the traced function reached it, such as
+`L['args'][0].layers[slice(None, 2)].0`. That depends on decorators and on graph breaks,
+so the module itself is looked up in the model that is running.
+"""
+
+from torch.fx import GraphModule
+from torch.nn import Module
+
+from fakelowp.torch import _private
+from fakelowp.torch.modules import path_of, running_modules
+
+
+def resolve_module_paths(graph: GraphModule, per_instance: bool) -> None:
+    """With `per_instance`, layers that run the same code do not share what it is compiled to."""
+    frame = _private.TracedFrame()
+    owner = frame.owner()
+    around = [owner, *running_modules()] if isinstance(owner, Module) else running_modules()
+    if per_instance and isinstance(owner, Module) and path_of(around):
+        frame.guard_on_owner()
+
+    # Each entry has a module's id for its key, and the expression for its value, outermost first.
+    stacks = {node: node.meta.get("nn_module_stack") or {} for node in graph.graph.nodes}
+    outermost = {next(iter(stack.values()))[0] for stack in stacks.values() if stack}
+    reached = {source: _module_at(frame, source) for source in outermost}
+    roots = {id(root): root for root in (*around, *reached.values()) if root is not None}
+    by_id = {str(id(module)): module for root in roots.values() for module in root.modules()}
+    for node, stack in stacks.items():
+        inner = [by_id.get(key.partition("@")[0]) for key in reversed(stack)]
+        inner += [reached[source] for source, _ in list(stack.values())[:1]]
+        path = path_of([*(module for module in inner if module is not None), *around])
+        node.meta["nn_module_stack"] = {path: (path, Module)}
+
+
+def _module_at(frame: _private.TracedFrame, source: str) -> Module | None:
+    """Or else the nearest one that holds it: Dynamo writes `layers.0`, which is not Python."""
+    while source and not isinstance(found := frame.evaluate(source), Module):
+        source = source.rpartition(".")[0]
+    return found if source else None

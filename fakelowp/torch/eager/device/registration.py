@@ -1,0 +1,212 @@
+"""Registers the device "fakelowp" with PyTorch."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
+from fakelowp.arithmetic.selectors import Selectors
+from fakelowp.kernels import get_kernels
+from fakelowp.torch import _private
+from fakelowp.torch.aten.kernels import can_lower
+from fakelowp.torch.aten.overloads import (
+    functional_form,
+    moves_data,
+    out_names,
+    overload_named,
+    written_arguments,
+)
+from fakelowp.torch.aten.table import base_name
+from fakelowp.torch.aten.whole_kernels import FORMULAS, REPLACEMENTS, replaced
+from fakelowp.torch.eager.device.autocast import register_autocast
+from fakelowp.torch.eager.device.memory import (
+    DEVICE,
+    as_device,
+    as_host,
+    attach,
+    guard_storages,
+    on_device,
+)
+from fakelowp.torch.eager.dispatch import Dispatcher, tensors_among
+from fakelowp.torch.eager.emulation import Emulation
+from fakelowp.torch.eager.mode import EmulatingMode
+
+# They touch only a tensor's description, so the CPU's kernels can take the device tensor itself.
+_METADATA = [
+    "view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
+    "set_.source_Storage_storage_offset", "set_.source_Storage", "set_.source_Tensor",
+]  # fmt: skip
+_SPARSE_METADATA = [
+    "_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors", "_indices",
+    "_values", "indices", "values", "_nnz", "sparse_dim", "dense_dim", "is_coalesced",
+    "_coalesced_", "copy_", "copy_sparse_to_sparse_", "empty.memory_format",
+]  # fmt: skip
+
+# Global, not per thread: autograd runs the device's backward pass on a thread of its own.
+_dispatchers: list[Dispatcher] = []
+_libraries: list[torch.library.Library] = []
+
+
+def enable_device(
+    profile: ProfileLike = DEFAULT_PROFILE,
+    *,
+    backend: str = "native",
+    strict: bool = False,
+    keep_fp32: Selectors = (),
+) -> torch.device:
+    """After this, tensors and modules moved `.to("fakelowp")` compute in the profile's arithmetic.
+
+    It holds for the whole process; call it again to change the profile. The arguments are those of
+    `emulate`.
+    """
+    _dispatchers[:] = [Dispatcher(Emulation(profile, strict, keep_fp32), get_kernels(backend))]
+    if not _libraries:
+        _private.register_device(DEVICE, _device_module(), _device_type)
+        _register_kernels()
+        guard_storages()
+    return torch.device(DEVICE, 0)
+
+
+def device_emulation() -> Emulation:
+    """What the device has done since `enable_device` was last called, as `emulate` tells it."""
+    if not _dispatchers:
+        raise RuntimeError("the device is not enabled; call enable_device first")
+    return _dispatchers[0].emulation
+
+
+def host_operators() -> dict[str, int]:
+    """How often each operator ran without emulation, since `enable_device` was last called."""
+    return dict(device_emulation().host) if _dispatchers else {}
+
+
+def _device_type() -> Any:
+    # PyTorch calls this in a destructor, where a hook's pending exception would abort the process.
+    for _ in range(2):
+        try:
+            return attrgetter("DEVICE_TYPE")(_private)
+        except SystemError as error:
+            warnings.warn(f"a hook raised {error.__cause__!r} during backward", stacklevel=1)
+    return _private.DEVICE_TYPE
+
+
+def _device_module() -> Any:
+    """Random numbers come from the CPU's generator."""
+    return SimpleNamespace(
+        is_initialized=lambda: True,
+        is_available=lambda: True,
+        current_device=lambda: 0,
+        device_count=lambda: 1,
+        synchronize=lambda device=None: None,
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        device=lambda device: nullcontext(),
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        **{_private.BAD_FORK_QUERY: lambda: False},
+    )
+
+
+def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """The operator runs on host tensors that share the device tensors' memory."""
+    tensors = [x for x in tensors_among(args, kwargs) if on_device(x)]
+    hosts = {id(x): as_host(x) for x in tensors}
+
+    def to_host(x: Any) -> Any:
+        if isinstance(x, torch.device) and x.type == DEVICE:
+            return torch.device("cpu")
+        return hosts.get(id(x), x)
+
+    with _private.without_modes(EmulatingMode):
+        result = _dispatchers[0].run(op, *_private.tree_map(to_host, (args, kwargs)))
+
+    originals = {id(hosts[id(x)]): x for x in tensors}
+    for x in tensors if written_arguments(op) else ():
+        _follow(x, hosts[id(x)])
+    storages = {
+        hosts[id(x)].untyped_storage().data_ptr(): x.untyped_storage()
+        for x in tensors
+        if op.is_view and not x.is_sparse
+    }
+    leaves_device = getattr(kwargs.get("device"), "type", DEVICE) != DEVICE
+
+    def to_device(y: torch.Tensor) -> Any:
+        if id(y) in originals or leaves_device or any(y is x for x in args):
+            return originals.get(id(y), y)
+        return as_device(y, None if y.is_sparse else storages.get(y.untyped_storage().data_ptr()))
+
+    return _private.tree_map_only(torch.Tensor, to_device, result)
+
+
+def _follow(x: torch.Tensor, host: torch.Tensor) -> None:
+    """After the host's tensor may have been resized."""
+    if x.is_sparse:
+        torch.ops.aten.copy_sparse_to_sparse_(x, as_device(host))
+    elif (x.shape, x.stride(), x.data_ptr()) != (host.shape, host.stride(), host.data_ptr()):
+        attach(x, host)
+
+
+def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    with _private.without_modes(EmulatingMode):
+        pair = [as_host(x) if on_device(x) else x for x in (target, source)]
+        _dispatchers[0].run(torch.ops.aten.copy_.default, pair, {})
+    return target
+
+
+def _can_swap_data(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """`Module.to` then keeps each Parameter and gives it new data, as it does for CUDA. So tied
+    weights stay tied, and an optimizer keeps its parameters."""
+    return all(t.layout == torch.strided and (t.is_cpu or on_device(t)) for t in (x, y))
+
+
+def _register_kernels() -> None:
+    fallbacks: Any
+    kernels: Any
+    ours: Any
+    _libraries.extend(torch.library.Library(name, "IMPL") for name in ("_", "aten", "fakelowp"))  # type: ignore[no-untyped-call]
+    fallbacks, kernels, ours = _libraries
+    for key, names, host_key in (
+        ("PrivateUse1", _METADATA, "CPU"),
+        ("SparsePrivateUse1", _SPARSE_METADATA, "SparseCPU"),
+    ):
+        fallbacks.fallback(_run, key)
+        for name in names:
+            kernels.impl(name, partial(_private.redispatch, overload_named(name), host_key), key)
+    kernels.impl("_copy_from", _copy, "PrivateUse1")
+    for key in "Conjugate", "Negative":  # Their fallbacks copy first, and so would never end.
+        kernels.impl("_copy_from", torch.library.fallthrough_kernel, key)
+    for key in "PrivateUse1", "AutogradPrivateUse1":
+        kernels.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)
+        for op in REPLACEMENTS:
+            kernels.impl(op, partial(replaced, op), key)
+    for op in FORMULAS:
+        ours.impl(op, partial(_run, op), "PrivateUse1")
+    for op in filter(_would_be_split, _aten_operators()):
+        kernels.impl(op, partial(_run, op), "PrivateUse1")
+    register_autocast(fallbacks, kernels)
+
+
+def _aten_operators() -> Iterator[Any]:
+    for name in _private.operator_names():
+        if name.startswith("aten::") and not name.startswith("aten::__"):
+            yield overload_named(name)
+
+
+def _would_be_split(op: Any) -> bool:
+    """Whether PyTorch would take it apart in its own way, before the fallback sees it."""
+    kinds = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    if not any(_private.has_kernel(op.name(), kind) for kind in kinds):
+        return False
+    if op is torch.ops.aten._to_copy.default or base_name(op) in (
+        "masked_fill",
+        "full",
+        "full_like",
+    ):
+        return not out_names(op)
+    functional = functional_form(op)
+    return functional is not None and can_lower(functional) and not moves_data(op)

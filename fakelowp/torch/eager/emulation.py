@@ -1,0 +1,117 @@
+"""What an emulation was asked for, and what it has done so far."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+from fakelowp._messages import counted, listing
+from fakelowp.arithmetic.catalog import ProfileLike, declared_twin, get_profile
+from fakelowp.arithmetic.rules import Rule, describe_unmatched
+from fakelowp.arithmetic.selectors import Selectors, get_selects
+from fakelowp.errors import (
+    CastProfileWarning,
+    HostFallbackWarning,
+    UnmatchedRuleWarning,
+    Unsupported,
+)
+from fakelowp.torch.modules import frames
+
+
+class Emulation:
+    """What `emulate` yields. It can be read during the block and after it.
+
+    Attributes:
+        profile: The arithmetic, with `keep_fp32` as its last rules.
+        host: How often each operator ran in PyTorch, without emulation.
+    """
+
+    def __init__(self, profile: ProfileLike, strict: bool, keep_fp32: Selectors = ()) -> None:
+        self.profile = get_profile(profile).keeping_fp32(get_selects(keep_fp32))
+        self.strict = strict
+        self.host: dict[str, int] = {}
+        self._emulated_work = 0
+        self._host_work = Counter[str]()
+        self._matched: set[Rule] = set()
+        self._reported: set[Rule] = set()
+        self._has_met_16_bits = False
+
+    @property
+    def coverage(self) -> float:
+        """The emulated share of the multiply-adds of products, convolutions and attention.
+
+        Where there were none, it is 1 unless something ran on the host.
+        """
+        total = self._emulated_work + self._host_work.total()
+        return self._emulated_work / total if total else float(not self.host)
+
+    @property
+    def host_shares(self) -> dict[str, float]:
+        """For each operator in `host`, its share of the multiply-adds."""
+        total = self._emulated_work + self._host_work.total()
+        return {name: self._host_work[name] / (total or 1) for name in self.host}
+
+    @property
+    def unmatched_rules(self) -> tuple[str, ...]:
+        """The names of the rules that have selected no operator."""
+        return tuple(str(rule) for rule in self.profile.rules if rule not in self._matched)
+
+    def __str__(self) -> str:
+        on_host = [
+            f"{name} ({counted(self.host[name], 'call')}, {share:.1%})"
+            for name, share in self.host_shares.items()
+        ]
+        summary = f"{self.profile}: {self.coverage:.1%} of the multiply-adds were emulated"
+        return f"{summary}; on the host: {listing(on_host)}"
+
+    def note_emulated(self, work: int, matched: set[Rule]) -> None:
+        self._emulated_work += work
+        if matched:
+            self._matched |= matched
+
+    def refuse_if_strict(self, op: Any, reason: str) -> None:
+        if self.strict:
+            raise Unsupported(f"strict=True, but {op} would run on the host: {reason}")
+
+    def note_on_host(self, op: Any, reason: str, work: int) -> None:
+        name = str(op)
+        self.host[name] = self.host.get(name, 0) + 1
+        self._host_work[name] += work
+        if self.host[name] == 1:
+            _warn(HostFallbackWarning(f"{op} runs in PyTorch, without emulation: {reason}"))
+
+    def note_16_bits(self) -> None:
+        """One operator at a time, float32 tensors that a 16-bit model declares cannot be told from
+        those of a float32 model that is to be cast."""
+        profile = self.profile
+        rounds_float32 = profile.dtypes == "auto" and profile.storage.bits < 32
+        if rounds_float32 and not self._has_met_16_bits:
+            self._has_met_16_bits = True
+            _warn(
+                CastProfileWarning(
+                    f"{profile} is for casting a float32 model, and rounds every float32 tensor to"
+                    f" {profile.storage}, but this model has 16-bit tensors of its own; use"
+                    f" {declared_twin(profile)!r}, which runs it as it is declared"
+                )
+            )
+
+    def report_unmatched(self, backward_too: bool = True) -> None:
+        rules = [
+            rule
+            for rule in self.profile.rules
+            if rule not in self._matched and rule not in self._reported
+            if backward_too or rule.where.phase != "backward"
+        ]
+        self._reported.update(rules)
+        if rules:
+            _warn(UnmatchedRuleWarning(describe_unmatched(rules)))
+
+
+def _warn(warning: Warning) -> None:
+    """At the user's line, which lies beyond an unknown number of PyTorch's frames and ours."""
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames())
+    levels = (
+        n
+        for n, name in enumerate(packages)
+        if name not in ("fakelowp", "torch", "contextlib", "numpy")
+    )
+    warnings.warn(warning, stacklevel=max(next(levels, 1) - 1, 1))

@@ -1,0 +1,99 @@
+"""`emulate`: every PyTorch operator in a block, on ordinary CPU tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from fakelowp.arithmetic.catalog import ProfileLike
+from fakelowp.arithmetic.selectors import Selectors
+from fakelowp.kernels import get_kernels
+from fakelowp.torch import _private
+from fakelowp.torch.aten.overloads import moves_data
+from fakelowp.torch.aten.whole_kernels import whole_kernels
+from fakelowp.torch.eager.device.memory import DEVICE
+from fakelowp.torch.eager.dispatch import Dispatcher, tensors_among
+from fakelowp.torch.eager.emulation import Emulation
+
+_NOT_COMPUTING = "meta", DEVICE  # The device has an arithmetic of its own.
+
+
+class EmulatingMode(_private.DispatchMode):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        self.dispatcher = dispatcher
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (Tensor, Parameter) for kind in types):
+            return NotImplemented  # A subclass goes first, and its own operators come here.
+        kwargs = kwargs or {}
+        with _private.without_modes(EmulatingMode):  # Of nested blocks, the innermost decides.
+            elsewhere = next((x for x in tensors_among(args, kwargs) if not x.is_cpu), None)
+            if elsewhere is None:
+                return self.dispatcher.run(op, args, kwargs)
+            if elsewhere.device.type in _NOT_COMPUTING or moves_data(op):
+                return op(*args, **kwargs)
+            return self.dispatcher.on_host(op, args, kwargs, f"it is on {elsewhere.device}")
+
+
+@contextmanager
+def emulating(mode: EmulatingMode) -> Iterator[None]:
+    with whole_kernels(_is_emulating), mode:
+        yield
+
+
+_tracing: ContextVar[bool] = ContextVar("tracing", default=False)
+
+
+@contextmanager
+def replacing_composites() -> Iterator[None]:
+    """For tracing, during which no mode of ours is on."""
+    token = _tracing.set(True)
+    try:
+        with whole_kernels(_is_emulating):
+            yield
+    finally:
+        _tracing.reset(token)
+
+
+def _is_emulating() -> bool:
+    return _tracing.get() or any(
+        isinstance(mode, EmulatingMode) for mode in _private.active_modes()
+    )
+
+
+@contextmanager
+def emulate(
+    profile: ProfileLike,
+    *,
+    strict: bool = False,
+    keep_fp32: Selectors = (),
+    backend: str = "native",
+) -> Iterator[Emulation]:
+    """Runs every PyTorch operator in the block in a device's arithmetic, on ordinary CPU tensors.
+
+    Autograd, autocast, `generate`, hooks and checkpointing work inside it. Like `torch.no_grad`, it
+    holds for the thread that entered it, and the innermost of nested blocks decides.
+
+    Args:
+        profile: "h100" runs a model in the dtypes that it declares; "h100-bf16" asks what a float32
+            model would give if it were cast.
+        strict: Whether an operator that is not emulated is an error. Otherwise PyTorch runs it,
+            with a warning.
+        keep_fp32: Modules or operators to compute in float32; see `fl.Select`.
+        backend: "native" or "reference".
+
+    Yields:
+        An `Emulation`, whose `host` and `coverage` tell what was not emulated.
+
+    Example:
+        with emulate("h100", strict=True) as run:
+            model.generate(tokens)
+    """
+    emulation = Emulation(profile, strict, keep_fp32)
+    with emulating(EmulatingMode(Dispatcher(emulation, get_kernels(backend)))):
+        yield emulation
+    emulation.report_unmatched()

@@ -1,0 +1,63 @@
+"""The module and the pass that an eager operator belongs to."""
+
+from bisect import bisect_right
+from weakref import WeakKeyDictionary
+
+from torch.nn import Module
+
+from fakelowp.arithmetic.selectors import Phase
+from fakelowp.torch import _private
+from fakelowp.torch.modules import frames, path_of, running_modules
+
+_CHANGES_KEPT = 1 << 18
+
+
+class Places:
+    """A gradient belongs to the module of its forward operator. Autograd numbers its nodes as it
+    makes them, so it is enough to note the numbers at which the module changes."""
+
+    def __init__(self) -> None:
+        self._numbers: list[int] = []
+        self._paths: list[str] = []
+        self._newest = _private.newest_gradient_node()
+        # A checkpoint runs a part of the model again, without the rest on the stack.
+        self._last_paths: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
+
+    def current(self) -> tuple[str, Phase]:
+        number = _private.running_gradient_node()
+        if number is not None and not _is_recomputing():
+            return self._path_at(number), "backward"
+        modules = running_modules()
+        if number is not None:
+            known = (self._last_paths[module] for module in modules if module in self._last_paths)
+            path = next(known, self._path_at(number))
+        else:
+            path = path_of(modules)
+            if modules:
+                self._last_paths[modules[0]] = path
+        self._note(path)
+        return path, "forward"
+
+    def _path_at(self, number: int) -> str:
+        index = bisect_right(self._numbers, number)
+        return self._paths[index - 1] if index else ""
+
+    def _note(self, path: str) -> None:
+        number = _private.newest_gradient_node()
+        is_new, self._newest = number > self._newest, max(number, self._newest)
+        if not is_new or self._paths[-1:] == [path]:
+            return
+        self._numbers.append(number)
+        self._paths.append(path)
+        if len(self._numbers) > 2 * _CHANGES_KEPT:
+            del self._numbers[:_CHANGES_KEPT], self._paths[:_CHANGES_KEPT]
+
+
+def _is_recomputing() -> bool:
+    """Whether a checkpoint runs forward again, inside the innermost backward pass."""
+    for frame in frames():
+        if frame.f_code.co_name == _private.BACKWARD_ENTRY:
+            return False
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return True
+    return False
