@@ -253,6 +253,11 @@ class Profile:
         return self._unit_for(FP32, self.tf32)
 
     @property
+    def rounds_float32(self) -> bool:
+        """Whether tensors that are declared float32 are rounded to something narrower."""
+        return self.dtypes != "declared" and self.storage != FP32
+
+    @property
     def widens(self) -> bool:
         """Whether a result that is declared in 16 bits passes on in float32."""
         return self.dtypes == "storage" and not self.legacy

@@ -8,7 +8,7 @@ except ImportError as error:
     ) from error
 
 from fakelowp.torch.compile.plans import CompiledGraph, compiled_graphs
-from fakelowp.torch.eager.device.registration import enable_device, host_operators
+from fakelowp.torch.eager.device.registration import device_emulation, enable_device, host_operators
 from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.mode import emulate
 from fakelowp.torch.export.conversion import to_onnx
@@ -18,6 +18,7 @@ __all__ = [
     "CompiledGraph",
     "Emulation",
     "compiled_graphs",
+    "device_emulation",
     "emulate",
     "enable_device",
     "host_operators",

@@ -1,7 +1,9 @@
 """Every private PyTorch name that fakelowp uses. A new release may move any of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from inspect import isfunction
 from typing import Any, Literal
 
 import torch
@@ -221,12 +223,41 @@ class TracedFrame:
 
 def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]]) -> None:
     """Each `torch.compile(f, backend=backend, **settings)` asks `prepare(**settings)` for a context
-    in which to call `f`. Dynamo offers a backend that, but torch.compile does not pass it on."""
+    in which to call `f`. PyTorch has no such hook, so this wraps what makes compiled functions.
+    Those of other backends stay as they are."""
+    from torch._dynamo import eval_frame
 
-    def context_for(wrapper: Any) -> Callable[[], Any]:
-        return prepare(**wrapper.kwargs) if wrapper.compiler_fn is backend else nullcontext
+    context_type: Any = eval_frame.OptimizeContext
+    original = context_type.__call__
 
-    torch._TorchCompileWrapper.backend_ctx_ctor = property(context_for)  # type: ignore[attr-defined]
+    def compile_function(self: Any, function: Any) -> Any:
+        compiled, wrapper = original(self, function), eval_frame.innermost_backend(self.callback)
+        # A module or a class comes here again with its methods.
+        if getattr(wrapper, "compiler_fn", None) is not backend or not isfunction(compiled):
+            return compiled
+        context = prepare(**wrapper.kwargs)  # type: ignore[attr-defined]
+
+        @wraps(compiled)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with context():
+                return compiled(*args, **kwargs)
+
+        call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]
+        return call
+
+    context_type.__call__ = compile_function
+
+
+def numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
+    """A kernel may pass a number on as a tensor, which reaches a mode as a number again."""
+    if _c._should_allow_numbers_as_tensors(op.__name__.partition(".")[0]):
+        return args
+    return [
+        torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu")
+        if isinstance(x, int | float) and isinstance(argument.type, torch.TensorType)
+        else x
+        for x, argument in zip(args, schema(op).arguments, strict=False)
+    ]
 
 
 def register_device(name: str, module: Any, guard_type: Callable[[], Any]) -> None:

@@ -20,12 +20,22 @@ _ALSO_MOVING = {
     "transpose_copy", "tril", "triu", "unfold_copy", "unsafe_split", "unsafe_split_with_sizes",
     "unsqueeze_copy", "view_copy", "zero", "zeros", "zeros_like",
 }  # fmt: skip
+_COMPARING = {
+    "_unique", "_unique2", "bucketize", "cummax", "cummin", "kthvalue", "median", "mode",
+    "nanmedian", "searchsorted", "sort", "unique_consecutive", "unique_dim",
+}  # fmt: skip
 
 
 @cache
 def moves_data(op: OpOverload) -> bool:
     name = base_name(op)
     return op.namespace == "aten" and (name in MOVES or name in _ALSO_MOVING or op.is_view)
+
+
+@cache
+def only_compares(op: OpOverload) -> bool:
+    """Whether it orders or searches values, and so is exact where they need no rounding first."""
+    return op.namespace == "aten" and base_name(op) in _COMPARING
 
 
 @cache

@@ -27,7 +27,7 @@ from fakelowp.graph.runtime.program import Program, Step
 from fakelowp.graph.session import Session
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.torch import _private
-from fakelowp.torch.aten.overloads import only_draws
+from fakelowp.torch.aten.overloads import only_compares, only_draws
 from fakelowp.torch.aten.translation import constant_of, translate
 from fakelowp.torch.eager.device.memory import moved
 from fakelowp.torch.tensors import as_array, is_plain, laid_out_like, spec_of
@@ -122,7 +122,7 @@ class Plan:
         for node in nodes:
             if node.target is operator.getitem:
                 offloadable.update([node] if node.args[0] in offloadable else [])
-            elif not _only_draws(node):
+            elif not self._is_exact_in_torch(node):
                 try:
                     recorder = Recorder()
                     translate(recorder, node, self._sources(recorder, node.all_input_nodes))
@@ -130,6 +130,11 @@ class Plan:
                 except Unsupported as error:
                     self._report.host.append(f"{node.name!r} ({node.target}): {error}")
         return offloadable
+
+    def _is_exact_in_torch(self, node: Node) -> bool:
+        if not isinstance(op := node.target, _private.OpOverload):
+            return False
+        return only_draws(op) or (only_compares(op) and not self._settings.profile.rounds_float32)
 
     def _sources(self, recorder: Recorder, nodes: Sequence[Node]) -> dict[Node, Value]:
         examples = (node.meta.get("val", self._constants.get(node)) for node in nodes)

@@ -25,6 +25,7 @@ from fakelowp.torch.aten.kernels import FLOAT32_LIMIT, can_lower
 from fakelowp.torch.aten.overloads import (
     functional_form,
     moves_data,
+    only_compares,
     only_draws,
     out_names,
     written_arguments,
@@ -70,7 +71,7 @@ class Dispatcher:
         self._plans: dict[Any, Plan | Unsupported] = {}
         self._places = Places() if profile.rules else None
         self._shadows = Shadows()
-        self._casts_float32 = profile.dtypes != "declared" and profile.storage.bits < 32
+        self._casts_float32 = profile.rounds_float32
         self._epilogues = IntegerEpilogues() if self._casts_float32 and not profile.legacy else None
 
     def run(self, op: OpOverload, args: _Args, kwargs: _Kwargs) -> Any:
@@ -145,6 +146,8 @@ class Dispatcher:
         return self._arithmetic(op, args, kwargs, (aten.index_put.default, args[:4]))
 
     def _unknown(self, op: OpOverload, args: _Args, kwargs: _Kwargs) -> Any:
+        if only_compares(op) and not self._casts_float32:
+            return self._exact(op, args, kwargs)
         return self.on_host(op, args, kwargs, "fakelowp has no such operator")
 
     def on_host(self, op: OpOverload, args: _Args, kwargs: _Kwargs, reason: str) -> Any:
@@ -276,7 +279,7 @@ class _Reentry(_private.DispatchMode):
         self._dispatcher = dispatcher
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._dispatcher.run(op, args, kwargs or {})
+        return self._dispatcher.run(op, _private.numbers_as_tensors(op, args), kwargs or {})
 
 
 _NO_FLOATS = object()

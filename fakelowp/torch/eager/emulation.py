@@ -83,8 +83,7 @@ class Emulation:
         """One operator at a time, float32 tensors that a 16-bit model declares cannot be told from
         those of a float32 model that is to be cast."""
         profile = self.profile
-        rounds_float32 = profile.dtypes == "auto" and profile.storage.bits < 32
-        if rounds_float32 and not self._has_met_16_bits:
+        if profile.rounds_float32 and not self._has_met_16_bits:
             self._has_met_16_bits = True
             _warn(
                 CastProfileWarning(

@@ -48,7 +48,6 @@ _SPARSE_METADATA = [
     "_coalesced_", "copy_", "copy_sparse_to_sparse_", "empty.memory_format",
 ]  # fmt: skip
 
-# Global, not per thread: autograd runs the device's backward pass on a thread of its own.
 _dispatchers: list[Dispatcher] = []
 _libraries: list[torch.library.Library] = []
 
@@ -70,6 +69,8 @@ def enable_device(
         _private.register_device(DEVICE, _device_module(), _device_type)
         _register_kernels()
         guard_storages()
+    # Autograd has no thread for a device that is registered after the first backward pass.
+    torch.autograd.set_multithreading_enabled(False)
     return torch.device(DEVICE, 0)
 
 
@@ -99,7 +100,9 @@ def _device_module() -> Any:
     """Random numbers come from the CPU's generator."""
     return SimpleNamespace(
         is_initialized=lambda: True,
-        is_available=lambda: True,
+        # Code that asks whether there is an accelerator, to pin memory for it or to move there,
+        # must go on as it did on the CPU.
+        is_available=lambda: False,
         current_device=lambda: 0,
         device_count=lambda: 1,
         synchronize=lambda device=None: None,
