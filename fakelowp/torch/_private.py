@@ -69,9 +69,14 @@ def inlined(module: Any) -> tuple[Callable[..., Any], Any]:
 BACKWARD_ENTRY = "_engine_run_backward"
 
 
-class DispatchMode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """PyTorch's, with types."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
 
 
 def active_modes() -> list[Any]:
@@ -106,7 +111,7 @@ def _replace_modes(old: Sequence[Any], new: Sequence[Any]) -> None:
 
 
 def no_modes() -> AbstractContextManager[Any]:
-    modes_off: AbstractContextManager[Any] = _python_dispatch._disable_current_modes()  # type: ignore[no-untyped-call]
+    modes_off: AbstractContextManager[Any] = _python_dispatch._disable_current_modes()
     return modes_off
 
 
@@ -145,7 +150,7 @@ def overriding(kernels: Mapping[Any, Callable[..., Any]], key: str) -> Iterator[
             op._dispatch_cache.clear()
 
 
-def is_composite(op: OpOverload) -> bool:
+def is_composite(op: Any) -> bool:
     return op.namespace != "prim" and has_kernel(op.name(), "CompositeImplicitAutograd")
 
 
@@ -154,9 +159,13 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_c.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def has_generic_kernel_only(op: OpOverload) -> bool:
+def has_cpu_kernel(op: Any) -> bool:
+    return has_kernel(op.name(), "CPU")
+
+
+def has_generic_kernel_only(op: Any) -> bool:
     generic = op.namespace == "aten" and has_kernel(op.name(), "CompositeExplicitAutograd")
-    return generic and not has_kernel(op.name(), "CPU")
+    return generic and not has_cpu_kernel(op)
 
 
 def run_generic_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:

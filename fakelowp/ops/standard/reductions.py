@@ -16,7 +16,9 @@ from fakelowp.ops.core.registry import operator
 _Axes = tuple[int, ...]
 
 
-def _limits(x: Array) -> tuple[int, int]:
+def _limits(x: Array) -> tuple[float, float]:
+    if x.dtype == np.float64:
+        return -np.inf, np.inf
     return (0, 1) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
 
 
@@ -47,9 +49,9 @@ _REDUCTIONS: dict[str, tuple[Callable[[Term, _Axes], Term], Callable[[Array, _Ax
 
 _FACTS: dict[str, dict[str, Any]] = {
     "ReduceL2": {"order": "monotonic"},
-    "ReduceMax": {"selects": True},
+    "ReduceMax": {"selects": True, "takes_float64": True},
     "ReduceMean": {"order": "monotonic", "adds": True},
-    "ReduceMin": {"selects": True},
+    "ReduceMin": {"selects": True, "takes_float64": True},
     "ReduceProd": {"order": "other"},
     "ReduceSum": {"order": "monotonic", "adds": True},
 }

@@ -134,8 +134,8 @@ class _Tracer(_private.DispatchMode):
             return returned
         if not lowering_of(op):
             raise Unsupported(f"it needs {op}, and fakelowp has no such operator")
-        slots = tree_map(self.slot_of, (args, kwargs))
-        self.expansion.steps.append(Step(op, *slots, results_of(returned)))
+        slots, named_slots = tree_map(self.slot_of, (args, kwargs))
+        self.expansion.steps.append(Step(op, slots, named_slots, results_of(returned)))
         for y in tensors:
             self._number(y)
         if op.is_view:

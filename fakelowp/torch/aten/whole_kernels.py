@@ -101,7 +101,7 @@ def attention_backward(
 
     def summed(gradient: Tensor, x: Tensor, spread: Tensor) -> Tensor:
         if spread.shape != x.shape:
-            gradient = gradient.unflatten(-3, (x.shape[-3], -1)).sum(-3)
+            gradient = torch.unflatten(gradient, -3, (x.shape[-3], -1)).sum(-3)
         return gradient.sum_to_size(x.shape).to(x.dtype)
 
     return (
@@ -157,7 +157,7 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
 
 def _gradient_kernel(op: Any) -> Callable[..., Any]:
     """A second derivative needs the formula, whose steps autograd can follow."""
-    return FORMULAS[op] if torch.is_grad_enabled() else op  # type: ignore[no-any-return]
+    return FORMULAS[op] if torch.is_grad_enabled() else op
 
 
 class _RmsNorm(torch.autograd.Function):

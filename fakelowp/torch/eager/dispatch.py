@@ -314,7 +314,7 @@ def _method_for(op: OpOverload) -> Callable[[Dispatcher, OpOverload, _Args, _Kwa
         return Dispatcher._cast
     if base_name(op) in ("index_put", "_index_put_impl", "_unsafe_index_put"):
         return Dispatcher._index_put
-    if _private.is_composite(op) and not _private.has_kernel(op.name(), "CPU"):
+    if _private.is_composite(op) and not _private.has_cpu_kernel(op):
         return Dispatcher._composite
     if moves_data(op) or only_draws(op) or op is aten._amp_update_scale_.default:
         return Dispatcher._exact

@@ -69,7 +69,8 @@ class Plan:
             return symbol if isinstance(x, Tensor) else Number(symbol.name, *spec)
 
         results = results_of(example)
-        lowered = record(recorder, labels, op, *tree_map(symbolic, (args, kwargs)), results)
+        symbols, named_symbols = tree_map(symbolic, (args, kwargs))
+        lowered = record(recorder, labels, op, symbols, named_symbols, results)
         made = dict(enumerate(lowered.values))
         self.kind = type(example) if results.several else None
         self.layouts = [
