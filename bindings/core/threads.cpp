@@ -17,7 +17,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 constexpr auto kPollInterval = std::chrono::milliseconds(100);
-// Waking a sleeping thread takes about as long as a small kernel, so threads first wait awake.
+// Waking a sleeping thread takes about as long as a small kernel, so threads first spin.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 
 std::atomic<int> thread_count{1};
@@ -68,21 +68,21 @@ void spin_until(Condition met) {
 
 class Pool {
  public:
-  bool try_run(Job& job, int helpers) {
+  bool try_run(Job& job, int workers) {
     if (busy_.exchange(true)) return false;
-    hire(helpers);
+    start_workers(workers);
     {
       const std::lock_guard lock(mutex_);
       job_ = &job;
-      vacancies_ = helpers;
+      free_slots_ = workers;
     }
-    posted_.notify_all();
+    job_posted_.notify_all();
     work_on(job);
     {
       const std::lock_guard lock(mutex_);
-      vacancies_ = 0;
+      free_slots_ = 0;
     }
-    const auto finished = [&] { return working_ == 0; };
+    const auto finished = [&] { return active_ == 0; };
     spin_until(finished);
     while (!wait_briefly(finished)) job.poll();
     busy_ = false;
@@ -96,36 +96,36 @@ class Pool {
     return done_.wait_for(lock, kPollInterval, met);
   }
 
-  void hire(int helpers) {
+  void start_workers(int workers) {
     try {
-      for (; hired_ < helpers; ++hired_) std::thread([this] { serve(); }).detach();
+      for (; started_ < workers; ++started_) std::thread([this] { worker_loop(); }).detach();
     } catch (const std::system_error&) {
       // The system allows no more threads; those we have give the same result.
     }
   }
 
-  void serve() {
-    const auto wanted = [&] { return vacancies_ > 0; };
+  void worker_loop() {
+    const auto wanted = [&] { return free_slots_ > 0; };
     for (;;) {
       spin_until(wanted);
       std::unique_lock lock(mutex_);
-      posted_.wait(lock, wanted);
-      --vacancies_;
-      ++working_;
+      job_posted_.wait(lock, wanted);
+      --free_slots_;
+      ++active_;
       Job& job = *job_;
       lock.unlock();
       work_on(job);
       lock.lock();
-      if (--working_ == 0) done_.notify_one();
+      if (--active_ == 0) done_.notify_one();
     }
   }
 
   std::atomic<bool> busy_{false};
   std::mutex mutex_;
-  std::condition_variable posted_, done_;
+  std::condition_variable job_posted_, done_;
   Job* job_ = nullptr;
-  std::atomic<int> vacancies_{0}, working_{0};
-  int hired_ = 0;
+  std::atomic<int> free_slots_{0}, active_{0};
+  int started_ = 0;
 };
 
 // Never destroyed: its threads outlive static destructors. A forked child has none of the
@@ -150,8 +150,8 @@ void check_interrupt() {
 
 void parallel_for(Index count, const std::function<void(Index)>& task) {
   Job job{task, count};
-  const int helpers = static_cast<int>(std::min<Index>(num_threads(), count)) - 1;
-  if (helpers < 1 || !pool->try_run(job, helpers)) work_on(job);
+  const int workers = static_cast<int>(std::min<Index>(num_threads(), count)) - 1;
+  if (workers < 1 || !pool->try_run(job, workers)) work_on(job);
   if (job.error) std::rethrow_exception(job.error);
 }
 

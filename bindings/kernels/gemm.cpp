@@ -37,12 +37,13 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
     block.scale_b = {call.scale_b + item * call.runs * call.columns + columns.begin, call.columns,
                      1};
   const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
-  const Index quantum = unit ? unit->block : 1, stride = kBlockDepth / quantum * quantum;
-  for (Index k = 0; k == 0 || k < call.depth; k += stride) {
+  const Index unit_block = unit ? unit->block : 1;
+  const Index k_step = kBlockDepth / unit_block * unit_block;
+  for (Index k = 0; k == 0 || k < call.depth; k += k_step) {
     block.first_k = k;
-    block.depth = std::min(stride, call.depth - k);
+    block.depth = std::min(k_step, call.depth - k);
     block.from_zero = k == 0 && !call.accumulate;
-    block.write = k + stride >= call.depth ? &write : nullptr;
+    block.write = k + k_step >= call.depth ? &write : nullptr;
     if (call.packed) {
       unpack(*call.packed, columns.begin, block_b, block);
     } else {
@@ -51,13 +52,14 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
       copy_rounded(b.at(k, columns.begin), block.depth, block.columns, read_b,
                    {block_b, kPanelColumns, kPanelColumns, block.panel_stride});
     }
+    const Index padding = round_up(block.depth, unit_block) - block.depth;
     for (Index row = rows.begin; row < rows.end; row += kBlockRows) {
       check_interrupt();
       block.rows = std::min(kBlockRows, rows.end - row);
       block.out = out + row * call.columns;
       copy_rounded(a.at(row, k), block.rows, block.depth, read_a, block_a, kRowStrideA);
-      for (Index i = 0; block.depth % quantum && i < block.rows; ++i) {
-        std::fill_n(block_a + i * kRowStrideA + block.depth, quantum - block.depth % quantum, 0.0f);
+      for (Index i = 0; padding && i < block.rows; ++i) {
+        std::fill_n(block_a + i * kRowStrideA + block.depth, padding, 0.0f);
       }
       if (call.scale_a)
         block.scale_a = {call.scale_a + (item * call.rows + row) * call.runs, call.runs, 1};
@@ -98,21 +100,22 @@ void dot(const DotCall& call) {
       round_up(ceil_div(call.columns, ceil_div(call.columns, kBlockColumns)), kPanelColumns);
   const Index strips = ceil_div(call.columns, width);
   const Index depth = std::clamp<Index>(call.depth, 1, kProductsPerTask);
-  const Index wanted = num_threads() == 1 ? 1 : num_threads() * kTasksPerThread;
-  const Index height = round_up(std::max(ceil_div(call.rows, ceil_div(wanted, items * strips)),
-                                         kProductsPerTask / (depth * width)),
-                                kBlockRows);
+  const Index wanted_tasks = num_threads() == 1 ? 1 : num_threads() * kTasksPerThread;
+  const Index wanted_height = ceil_div(call.rows, ceil_div(wanted_tasks, items * strips));
+  const Index least_height = kProductsPerTask / (depth * width);
+  const Index height = round_up(std::max(wanted_height, least_height), kBlockRows);
   const Index bands = ceil_div(call.rows, height);
   const Index products = std::min(height, call.rows) * depth * width;
 
-  parallel_ranges(
-      items * strips * bands, ceil_div(kProductsPerTask, products), [&](Index begin, Index end) {
-        for (Index task = begin; task < end; ++task) {
-          const Index row = task % bands * height, column = task / bands % strips * width;
-          run_task(call, advance, task / bands / strips, {row, std::min(row + height, call.rows)},
-                   {column, std::min(column + width, call.columns)});
-        }
-      });
+  const Index grain = ceil_div(kProductsPerTask, products);
+  parallel_ranges(items * strips * bands, grain, [&](Index begin, Index end) {
+    for (Index task = begin; task < end; ++task) {
+      const Index row = task % bands * height, column = task / bands % strips * width;
+      const Range rows{row, std::min(row + height, call.rows)};
+      const Range columns{column, std::min(column + width, call.columns)};
+      run_task(call, advance, task / bands / strips, rows, columns);
+    }
+  });
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

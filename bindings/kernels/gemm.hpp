@@ -1,5 +1,5 @@
 // The blocked matrix product that every dot-product unit shares. It splits the outputs among
-// threads, and cuts k only where an accumulator can rest in float32, so blocking moves no bit.
+// threads, and cuts k only where float32 holds an accumulator exactly, so blocking changes no bit.
 #pragma once
 
 #include "core/kernels.hpp"
