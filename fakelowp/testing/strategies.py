@@ -20,12 +20,14 @@ from fakelowp.testing.generate.samples import KINDS, Shape, cancelling_operands,
 
 __all__ = ["graphs", "matmul_operands", "operator_cases", "rounding_cases", "tensors", "values"]
 
-_MOST_PLANTED = 6
+_MOST_DRAWN_SINGLY = 6
 _ShapeLike = int | Sequence[int] | st.SearchStrategy[int] | st.SearchStrategy[Shape]
 
 
 def _non_finite(nan: bool, infinity: bool) -> st.SearchStrategy[float]:
-    options = [math.inf, -math.inf] * infinity + [math.nan] * nan
+    options = [math.inf, -math.inf] if infinity else []
+    if nan:
+        options.append(math.nan)
     return st.sampled_from(options) if options else st.nothing()
 
 
@@ -35,11 +37,11 @@ def _magnitudes(draw: st.DrawFn, format: Format) -> float:
     bits = format.mantissa_bits
     exponent = draw(st.integers(format.min_exponent - 1, format.max_exponent))
     mantissa = int(f"{draw(st.integers(0, 2**bits - 1)):0{bits}b}"[::-1], 2)
-    steps = mantissa + 2**bits * (exponent >= format.min_exponent)
+    steps = mantissa + 2**bits if exponent >= format.min_exponent else mantissa
     return min(math.ldexp(steps, max(exponent, format.min_exponent) - bits), format.max)
 
 
-def _landmarks(format: Format) -> st.SearchStrategy[float]:
+def _boundary_values(format: Format) -> st.SearchStrategy[float]:
     tiny, normal = format.smallest_subnormal, format.smallest_normal
     return st.sampled_from([0.0, 1.0, normal, tiny, normal - tiny, format.max])
 
@@ -53,19 +55,18 @@ def values(
 ) -> st.SearchStrategy[float]:
     """The values that `format` has. They shrink to 0, then to few digits near 1."""
     format = get_format(format)
-    finite = _signed(_landmarks(format) | _magnitudes(format))
+    finite = _signed(_boundary_values(format) | _magnitudes(format))
     finite = finite.map(lambda x: x + 0.0) if format.specials == "fnuz" else finite
-    return finite | _non_finite(
-        allow_nan and format.specials != "none", allow_infinity and format.specials == "ieee"
-    )
+    has_nan, has_infinity = format.specials != "none", format.specials == "ieee"
+    return finite | _non_finite(allow_nan and has_nan, allow_infinity and has_infinity)
 
 
 @ieee_defaults
-def _beside(format: Format, magnitude: float, nudge: float) -> float:
+def _near_tie(format: Format, magnitude: float, direction: float) -> float:
     """The tie above `magnitude`, or the float32 next to it."""
     exponent = math.frexp(max(magnitude, format.smallest_normal))[1] - 1
     tie = np.float32(min(magnitude + math.ldexp(format.eps, exponent - 1), FP32.max))
-    return min(float(np.nextafter(tie, np.float32(nudge)) if nudge else tie), FP32.max)
+    return min(float(np.nextafter(tie, np.float32(direction)) if direction else tie), FP32.max)
 
 
 def rounding_cases(
@@ -74,19 +75,19 @@ def rounding_cases(
     """Values that stress rounding into `format`: its own, ties and their neighbours, subnormals,
     both zeros and the edge of overflow."""
     format = get_format(format)
-    exact = _landmarks(format) | _magnitudes(format)
-    ties = st.builds(_beside, st.just(format), exact, st.sampled_from([0, math.inf, -math.inf]))
+    exact = _boundary_values(format) | _magnitudes(format)
+    ties = st.builds(_near_tie, st.just(format), exact, st.sampled_from([0, math.inf, -math.inf]))
     return _signed(exact) | _signed(ties) | _non_finite(allow_nan, allow_infinity)
 
 
 @ieee_defaults
 def _with_digits(x: Floats, digits: int) -> Floats:
-    return (
-        round(x, Conversion(Format(8, digits), saturate=True), "toward_zero") if digits < 23 else x
-    )
+    if digits >= FP32.mantissa_bits:
+        return x
+    return round(x, Conversion(Format(8, digits), saturate=True), "toward_zero")
 
 
-# Mostly all of them; shrinking keeps the fewest that still fail.
+# How many mantissa bits to keep: mostly all, and after shrinking the fewest that still fail.
 _DIGITS = st.integers(1, 100)
 _SEEDS = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
@@ -114,13 +115,11 @@ def tensors(
         x = _with_digits(sample(draw(_SEEDS), kind, extents, format), draw(_DIGITS))
     if representable:
         x = ieee_defaults(round)(x, Conversion(format, saturate=True))
-    elements = (values if representable else rounding_cases)(
-        format, allow_nan=allow_nan, allow_infinity=allow_infinity
-    )
+    strategy = values if representable else rounding_cases
+    elements = strategy(format, allow_nan=allow_nan, allow_infinity=allow_infinity)
     if x.size:
-        for position, value in draw(
-            st.lists(st.tuples(st.integers(0, x.size - 1), elements), max_size=_MOST_PLANTED)
-        ):
+        placements = st.tuples(st.integers(0, x.size - 1), elements)
+        for position, value in draw(st.lists(placements, max_size=_MOST_DRAWN_SINGLY)):
             x.flat[position] = value
     return x
 
@@ -179,8 +178,8 @@ def graphs(draw: st.DrawFn, *, profile: ProfileLike = DEFAULT_PROFILE, max_nodes
     names = list(given)
     nodes: list[NodeProto] = []
     steps = st.tuples(st.sampled_from(list(_GRAPH_OPERATORS)), st.integers(0, 9), st.integers(0, 9))
-    for op_type, *ages in draw(st.lists(steps, min_size=1, max_size=max_nodes)):
-        inputs = [names[-1 - age % len(names)] for age in ages[: _GRAPH_OPERATORS[op_type]]]
+    for op_type, *distances in draw(st.lists(steps, min_size=1, max_size=max_nodes)):
+        inputs = [names[-1 - back % len(names)] for back in distances[: _GRAPH_OPERATORS[op_type]]]
         names.append(f"v{len(nodes)}")
         nodes.append(helper.make_node(op_type, inputs, names[-1:], names[-1]))
     read = {name for node in nodes for name in node.input}

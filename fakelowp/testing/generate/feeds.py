@@ -9,6 +9,7 @@ from fakelowp._messages import unknown
 from fakelowp._types import Array
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.formats import FP16, Format, is_float
+from fakelowp.errors import InputError
 from fakelowp.graph.nodes import attributes_of, operator_of
 from fakelowp.graph.runtime.feeds import describe_input
 from fakelowp.kernels.float_state import ieee_defaults
@@ -43,7 +44,7 @@ def generate_feeds(
     feeds = {}
     for position, (value, (name, dtype, dims)) in enumerate(zip(graph.inputs, inputs, strict=True)):
         if dtype is None or dims is None or not (is_float(dtype) or dtype.kind in "biu"):
-            raise ValueError(
+            raise InputError(
                 f"input {name!r} is not a numeric tensor of known rank; give its value"
             )
         shape = tuple(extents[n] if isinstance(n, str) else n for n in dims)
@@ -58,7 +59,7 @@ def generate_feeds(
 
 
 def _padding_mask(shape: Shape) -> Array:
-    """Ones, but for the last third of the last sequence."""
+    """A mask of ones, but for the last third of the last sequence."""
     mask = np.ones(shape)
     if len(shape) > 1 and shape[0] > 1:
         mask[-1, ..., shape[-1] - shape[-1] // 3 :] = 0
@@ -66,16 +67,15 @@ def _padding_mask(shape: Shape) -> Array:
 
 
 def _table_length(indices: ir.Value) -> int | None:
-    """That of the shortest table which `indices` look into, perhaps after being reshaped."""
+    """The length of the shortest table that `indices` look into, perhaps after being reshaped."""
     lengths, pending, seen = [], [indices], {indices}
     while pending:
         for node, position in pending.pop().uses():
             table, operator = node.inputs[0], operator_of(node)
+            moves = operator and operator.moves and node.op_type != "Shape"
             if node.op_type == "Gather" and position == 1 and table and table.shape:
                 lengths.append(table.shape[attributes_of(node).get("axis", 0)])
-            elif (
-                operator and (operator.moves or node.op_type == "Cast") and node.op_type != "Shape"
-            ):
+            elif moves or (operator and node.op_type == "Cast"):
                 pending += [value for value in node.outputs if value not in seen]
                 seen.update(node.outputs)
     return min((n for n in lengths if isinstance(n, int)), default=None)

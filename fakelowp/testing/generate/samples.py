@@ -22,7 +22,7 @@ def _signed(rng: np.random.Generator, x: Array) -> Array:
     return np.asarray(x * rng.choice([-1.0, 1.0], x.shape))
 
 
-def _nudged(rng: np.random.Generator, x: Array) -> Array:
+def _perturbed(rng: np.random.Generator, x: Array) -> Array:
     """Half of the values move to a float32 neighbour."""
     x = np.asarray(x, np.float32)
     moved = np.nextafter(x, rng.choice(np.array([-np.inf, np.inf], np.float32), x.shape))
@@ -33,50 +33,47 @@ def _on_grid(
     rng: np.random.Generator, shape: Shape, format: Format, low: int, high: int, offset: float
 ) -> Array:
     """Normal numbers with exponents from `low` to `high`, moved up by `offset` steps."""
-    exponents = rng.integers(
-        max(low, format.min_exponent), min(high, format.max_exponent) + 1, shape
-    )
+    low, high = max(low, format.min_exponent), min(high, format.max_exponent)
+    exponents = rng.integers(low, high + 1, shape)
     steps = rng.integers(1 << format.mantissa_bits, 2 << format.mantissa_bits, shape) + offset
     return np.asarray(np.minimum(np.ldexp(steps * format.eps, exponents), format.max))
 
 
 def _ties(rng: np.random.Generator, shape: Shape, format: Format) -> Array:
-    return _signed(rng, _nudged(rng, _on_grid(rng, shape, format, -3, 3, 0.5)))
+    return _signed(rng, _perturbed(rng, _on_grid(rng, shape, format, -3, 3, 0.5)))
 
 
 def _subnormals(rng: np.random.Generator, shape: Shape, format: Format) -> Array:
     half_steps = np.floor(np.exp2(rng.uniform(-1, format.mantissa_bits + 1.1, shape)))
-    return _signed(rng, _nudged(rng, half_steps * format.smallest_subnormal / 2))
+    return _signed(rng, _perturbed(rng, half_steps * format.smallest_subnormal / 2))
 
 
 def _edges(rng: np.random.Generator, shape: Shape, format: Format) -> Array:
     half_steps = rng.integers(-3, 4, shape) * np.ldexp(format.eps, format.max_exponent - 1)
     largest = np.finfo(np.float32).max
-    return _signed(rng, np.minimum(_nudged(rng, format.max + half_steps), largest))
+    return _signed(rng, np.minimum(_perturbed(rng, format.max + half_steps), largest))
 
 
 def _wide(rng: np.random.Generator, shape: Shape, format: Format) -> Array:
     return _signed(rng, _on_grid(rng, shape, format, -126, 127, 0))
 
 
-def _sprinkled(rng: np.random.Generator, base: Array, extra: Array) -> Array:
-    """Few enough per row that sums over it still depend on the other values."""
+def _with_outliers(rng: np.random.Generator, base: Array, extra: Array) -> Array:
+    """Takes a few values from `extra`: so few that a row's sum still depends on the others."""
     share = 1 / max(4, 2 * base.shape[-1] if base.ndim else 0)
     return np.where(rng.random(base.shape) < share, extra, base)
 
 
 def _mixed(rng: np.random.Generator, shape: Shape, format: Format) -> Array:
-    parts = [
-        _SAMPLERS[kind](rng, shape, format) for kind in ("normal", "ties", "subnormals", "integers")
-    ]
-    return _sprinkled(
-        rng, np.choose(rng.integers(0, len(parts), shape), parts), _edges(rng, shape, format)
-    )
+    kinds: list[Kind] = ["normal", "ties", "subnormals", "integers"]
+    parts = [_SAMPLERS[kind](rng, shape, format) for kind in kinds]
+    mixture = np.choose(rng.integers(0, len(parts), shape), parts)
+    return _with_outliers(rng, mixture, _edges(rng, shape, format))
 
 
 def _special(rng: np.random.Generator, shape: Shape, format: Format) -> Array:
-    oddities = rng.choice([np.nan, np.inf, -np.inf, -0.0], shape)
-    return _sprinkled(rng, _mixed(rng, shape, format), oddities)
+    specials = rng.choice([np.nan, np.inf, -np.inf, -0.0], shape)
+    return _with_outliers(rng, _mixed(rng, shape, format), specials)
 
 
 # Plainest first: that is the direction in which hypothesis shrinks.

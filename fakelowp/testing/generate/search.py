@@ -18,7 +18,7 @@ class _MismatchError(Exception):
     pass
 
 
-class _Enough(BaseException):
+class _ShrinkLimitReached(BaseException):
     """Hypothesis has no limit on shrinking that suits a slow backend, and lets this pass."""
 
 
@@ -49,9 +49,10 @@ def search(
     @hypothesis.given(cases)
     def attempt(case: Case) -> None:
         nonlocal runs_left
-        runs_left -= bool(failures)
+        if failures:
+            runs_left -= 1
         if runs_left < 0:
-            raise _Enough
+            raise _ShrinkLimitReached
         outcome = run(case)
         if not failures:
             outcomes.append(outcome)
@@ -59,7 +60,7 @@ def search(
             failures.append(case)
             raise _MismatchError
 
-    with suppress(_MismatchError, _Enough, Flaky):
+    with suppress(_MismatchError, _ShrinkLimitReached, Flaky):
         attempt()
     return outcomes, min(reversed(failures), key=_size, default=None)
 

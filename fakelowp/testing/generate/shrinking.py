@@ -64,10 +64,10 @@ def _cuts(tensors: Tensors, axes: Labels, label: str) -> Iterator[Tensors]:
     runs = (slice(start, start + w) for w in widths for start in reversed(range(0, length, w)))
     # Terms that cancel can only go together.
     pairs = map(list, combinations(range(length if 2 < length <= _FEW_ELEMENTS else 0), 2))
-    for doomed in chain[Any](runs, pairs):
+    for removed in chain[Any](runs, pairs):
         smaller = dict(tensors)
         for name, axis in places:
-            smaller[name] = np.delete(smaller[name], doomed, axis)
+            smaller[name] = np.delete(smaller[name], removed, axis)
         yield smaller
 
 
@@ -78,10 +78,8 @@ def _simplifications(tensors: Tensors, name: str) -> Iterator[Tensors]:
     plainer = [np.zeros_like(x), np.ones_like(x), np.asarray(np.rint(x))]
     plainer += [round(x, to) for to in _DIGITS]
     single = range(x.size) if x.size <= _FEW_ELEMENTS else ()
-    for chosen in (
-        np.ones(x.shape, bool),
-        *(np.arange(x.size).reshape(x.shape) == i for i in single),
-    ):
+    positions = np.arange(x.size).reshape(x.shape)
+    for chosen in np.ones(x.shape, bool), *(positions == i for i in single):
         for values in plainer:
             gains = chosen & (_complexity(values) < _complexity(x))
             if gains.any():
@@ -89,7 +87,7 @@ def _simplifications(tensors: Tensors, name: str) -> Iterator[Tensors]:
 
 
 def _complexity(x: Array) -> Array:
-    """0, then 1, then by the number of significant bits, with fractions after whole numbers."""
+    """Ranks values: 0, 1, then by their significant bits, with fractions after whole numbers."""
     significand = np.ldexp(np.frexp(np.nan_to_num(x))[0], 24).astype(np.int64)
     bits = 26 - np.frexp(significand & -significand)[1]
     return np.select([x == 0, x == 1, ~np.isfinite(x)], [0, 1, 99], 2 * bits + (np.rint(x) != x))

@@ -8,12 +8,12 @@ from fakelowp._messages import unknown
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.testing.generate.cases import movement, pointwise, products, quantized, structured  # noqa: F401
 from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.dice import RECIPES, Dice
+from fakelowp.testing.generate.cases.drawer import RECIPES, CaseDrawer
 from fakelowp.testing.generate.samples import KINDS, Kind
 
 
 def operator_names() -> list[str]:
-    """MatMul first, where devices differ most."""
+    """The operators that have cases. MatMul comes first, since devices differ most there."""
     return sorted(RECIPES, key=lambda name: (name != "MatMul", name))
 
 
@@ -27,4 +27,4 @@ def cases_of(
 
 @st.composite
 def _cases(draw: st.DrawFn, op_type: str, profile: Profile, kinds: Sequence[Kind]) -> Case:
-    return RECIPES[op_type](Dice(draw, op_type, profile, kinds))
+    return RECIPES[op_type](CaseDrawer(draw, op_type, profile, kinds))

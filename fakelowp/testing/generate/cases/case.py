@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from fakelowp._messages import one_line
 from fakelowp._types import Array
 from fakelowp.graph.session import Session
 from fakelowp.ops.core.registry import DOMAIN
@@ -40,10 +41,8 @@ class Case:
             [numpy_helper.from_array(self.tensors[name], name) for name in sorted(self.constants)],
         )
         domains = sorted({node.domain for node in self.nodes} - {""})
-        opsets = [
-            helper.make_opsetid("", self.opset),
-            *(helper.make_opsetid(d, 1) for d in domains),
-        ]
+        opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(domain, 1) for domain in domains]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         if DOMAIN in domains:  # ONNX requires typed outputs, and cannot infer these.
             results = Session(model, profile="fp32", backend="reference").run(None, self.feeds)
@@ -52,9 +51,8 @@ class Case:
         return model
 
     def __repr__(self) -> str:
-        nodes = [
-            f"{onnx.printer.to_text(node).strip()}  (opset {self.opset})" for node in self.nodes
-        ]
+        texts = (onnx.printer.to_text(node).strip() for node in self.nodes)
+        nodes = [f"{text}  (opset {self.opset})" for text in texts]
         return "\n".join([*nodes, describe_tensors(self.tensors, self.constants)])
 
 
@@ -67,8 +65,9 @@ def _declared(tensors: Mapping[str, Array]) -> list[onnx.ValueInfoProto]:
 
 def describe_tensors(tensors: Mapping[str, Array], constants: Collection[str] = ()) -> str:
     exact: Any = {"float_kind": lambda value: repr(float(value))}
-    return "\n".join(
-        f"{name}: {'constant ' * (name in constants)}{x.dtype}{list(x.shape)} = "
-        + " ".join(np.array2string(x, separator=", ", threshold=64, formatter=exact).split())
-        for name, x in tensors.items()
-    )
+    lines = []
+    for name, x in tensors.items():
+        role = "constant " if name in constants else ""
+        values = np.array2string(x, separator=", ", threshold=64, formatter=exact)
+        lines.append(f"{name}: {role}{x.dtype}{list(x.shape)} = {one_line(values)}")
+    return "\n".join(lines)

@@ -5,64 +5,61 @@ import numpy as np
 from fakelowp._types import Array
 from fakelowp.ops import quantize_rowwise
 from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.dice import Dice, recipe
+from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.samples import Shape
 
 
-def _scale(d: Dice, shape: Shape = ()) -> Array:
-    return np.asarray(d.rng().uniform(0.01, 0.5, shape), np.float32)
+def _scale(draw: CaseDrawer, shape: Shape = ()) -> Array:
+    return np.asarray(draw.rng().uniform(0.01, 0.5, shape), np.float32)
 
 
-def _codes(d: Dice, shape: Shape, dtype: type = np.uint8) -> Array:
-    return d.integers(shape, 0, 255).astype(dtype)
+def _codes(draw: CaseDrawer, shape: Shape, dtype: type = np.uint8) -> Array:
+    return draw.integers(shape, 0, 255).astype(dtype)
 
 
-@recipe("DequantizeLinear QuantizeLinear")
-def linear_quantization(d: Dice) -> Case:
-    shape, dtype = d.shape(1), d.choice(np.uint8, np.int8)
-    axis = d.axis(len(shape))
-    layout = d.choice((), (shape[axis],))
-    x = d.floats(shape) if d.op_type == "QuantizeLinear" else _codes(d, shape, dtype)
-    return d.node(x, _scale(d, layout), d.maybe(_codes(d, layout, dtype)), axis=axis)
+@recipe("DequantizeLinear", "QuantizeLinear")
+def linear_quantization(draw: CaseDrawer) -> Case:
+    shape, dtype = draw.shape(1), draw.choice(np.uint8, np.int8)
+    axis = draw.axis(len(shape))
+    layout = draw.choice((), (shape[axis],))
+    x = draw.floats(shape) if draw.op_type == "QuantizeLinear" else _codes(draw, shape, dtype)
+    return draw.node(x, _scale(draw, layout), draw.maybe(_codes(draw, layout, dtype)), axis=axis)
 
 
 @recipe("DynamicQuantizeLinear")
-def dynamic_quantization(d: Dice) -> Case:
-    return d.node(d.floats(d.shape(1)), outputs=3)
+def dynamic_quantization(draw: CaseDrawer) -> Case:
+    return draw.node(draw.floats(draw.shape(1)), outputs=3)
 
 
 @recipe("Int8Quantize")
-def int8_quantize(d: Dice) -> Case:
-    return d.node(d.floats(d.shape()), _scale(d), d.integers((), -128, 255, np.int32))
+def int8_quantize(draw: CaseDrawer) -> Case:
+    x = draw.floats(draw.shape())
+    return draw.node(x, _scale(draw), draw.integers((), -128, 255, np.int32))
 
 
-@recipe("Int8Gemm MatMulInteger")
-def integer_product(d: Dice) -> Case:
-    m, k, n = d.integer(1, 9), d.integer(1, 300), d.integer(1, 20)
-    a, a_zero = _codes(d, (m, k)), _codes(d, ())
-    if d.op_type == "MatMulInteger":
-        return d.node(
-            a, _codes(d, (k, n)), d.maybe(a_zero), d.maybe(_codes(d, ())), labels=["MK", "KN"]
-        )
-    w = _codes(d, (n, k), np.int8), _scale(d), _codes(d, (), np.int8)
-    return d.node(a, _scale(d), a_zero, *w, d.floats((n,)), 1000 * _scale(d), _codes(d, ()))
+@recipe("Int8Gemm", "MatMulInteger")
+def integer_product(draw: CaseDrawer) -> Case:
+    m, k, n = draw.integer(1, 9), draw.integer(1, 300), draw.integer(1, 20)
+    a, a_zero = _codes(draw, (m, k)), _codes(draw, ())
+    if draw.op_type == "MatMulInteger":
+        b = _codes(draw, (k, n))
+        zero_points = draw.maybe(a_zero), draw.maybe(_codes(draw, ()))
+        return draw.node(a, b, *zero_points, labels=["MK", "KN"])
+    w = _codes(draw, (n, k), np.int8), _scale(draw), _codes(draw, (), np.int8)
+    a_scale, bias = _scale(draw), draw.floats((n,))
+    y_scale, y_zero = 1000 * _scale(draw), _codes(draw, ())
+    return draw.node(a, a_scale, a_zero, *w, bias, y_scale, y_zero)
 
 
 @recipe("EmbeddingBag")
-def embedding_bag(d: Dice) -> Case:
-    rows, columns, bits = d.integer(1, 9), d.integer(1, 50), d.choice(0, 8, 4)
+def embedding_bag(draw: CaseDrawer) -> Case:
+    rows, columns, bits = draw.integer(1, 9), draw.integer(1, 50), draw.choice(0, 8, 4)
     if bits:
-        values = d.rng().standard_normal((rows, columns * 8 // bits), np.float32)
+        values = draw.rng().standard_normal((rows, columns * 8 // bits), np.float32)
         table = quantize_rowwise(values, 4 if bits == 4 else 8, backend="reference")
     else:
-        table = d.floats((rows, columns))
-    lengths = d.integers((d.integer(1, 4),), 0, 20, np.int32)
-    indices = d.integers((lengths.sum(),), 0, rows - 1)
-    return d.node(
-        table,
-        indices,
-        lengths,
-        d.maybe(d.floats(indices.shape)),
-        bits=bits,
-        mode=d.choice("sum", "mean"),
-    )
+        table = draw.floats((rows, columns))
+    lengths = draw.integers((draw.integer(1, 4),), 0, 20, np.int32)
+    indices = draw.integers((lengths.sum(),), 0, rows - 1)
+    weights = draw.maybe(draw.floats(indices.shape))
+    return draw.node(table, indices, lengths, weights, bits=bits, mode=draw.choice("sum", "mean"))
