@@ -28,14 +28,18 @@ def _grid(make: Callable[..., Unit], *arguments: Any, **choices: Iterable[Any]) 
             yield make(*arguments, **dict(zip(choices, values, strict=True)))
 
 
-def seeds(input: Format, output: Format, epilogue: bool) -> Iterator[Unit]:
-    """Three products cannot tell a block of 4 from a longer one. The plainest come first."""
+def short_block_units(input: Format, output: Format, epilogue: bool) -> Iterator[Unit]:
+    """Every chain, and every unit with a block of at most 4, the plainest first.
+
+    Three products cannot tell a block of 4 from a longer one.
+    """
     for result in dict.fromkeys([FP32, output] if epilogue else [output]):
         sums = [Format(result.exponent_bits, bits) for bits in range(result.mantissa_bits, 0, -1)]
+        usual = [*sums[:1], FP16] if result == FP32 else sums[:1]
         yield from _grid(
             Chain,
             input,
-            accumulator=dict.fromkeys([*sums[:1], *[FP16] * (result == FP32), *sums]),
+            accumulator=dict.fromkeys([*usual, *sums]),
             product=dict.fromkeys([None, FP32, input, FP16, BF16]),
             flush_products=_BOTH,
             flush_sums=_BOTH,
@@ -71,7 +75,7 @@ def with_every_underflow(units: Iterable[Unit]) -> Iterator[Unit]:
             lowest = unit.output.min_exponent
             floors = -300, *range(lowest - 30, lowest + 8)
             yield from _grid(replace, unit, flush_operands=_BOTH, exponent_floor=floors)
+        elif isinstance(unit, Chain):
+            yield unit
         else:
-            yield from (
-                [unit] if isinstance(unit, Chain) else _grid(replace, unit, flush_operands=_BOTH)
-            )
+            yield from _grid(replace, unit, flush_operands=_BOTH)

@@ -1,4 +1,4 @@
-"""Dot products crafted to tell one arithmetic from another."""
+"""Dot products designed to tell one arithmetic from another."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import Format
 from fakelowp.kernels import native
 from fakelowp.testing.generate.samples import KINDS, sample
+
+_RUNS = 32  # Random probes come in this many runs, each with one kind of value per operand.
 
 
 class Probes(NamedTuple):
@@ -22,27 +24,22 @@ class Probes(NamedTuple):
         return Probes(self.a[rows], self.b[rows], self.c[rows])
 
 
-class Crafter(NamedTuple):
+class ProbeGenerator(NamedTuple):
     rng: np.random.Generator
     input: Format
     output: Format
 
     def _probes(self, a: Array, b: Array, c: Array) -> Probes:
-        formats = self.input, self.input, self.output
-        return Probes(
-            *(
-                native.round(x.astype(np.float64), Conversion(f, True))
-                for x, f in zip((a, b, c), formats, strict=True)
-            )
-        )
+        def rounded(x: Array, format: Format) -> Floats:
+            return native.round(x.astype(np.float64), Conversion(format, saturate=True))
+
+        return Probes(rounded(a, self.input), rounded(b, self.input), rounded(c, self.output))
 
     def _significands(self, shape: tuple[int, ...]) -> Array:
-        """Half are 1, since powers of two make ties."""
-        values = np.where(
-            self.rng.random((shape[0], *[1] * (len(shape) - 1))) < 0.5,
-            1,
-            self.rng.uniform(1, 2, shape),
-        )
+        """Draws signed significands. In half of the rows they are ±1, which makes ties."""
+        one_per_row = shape[0], *[1] * (len(shape) - 1)
+        powers_of_two = self.rng.random(one_per_row) < 0.5
+        values = np.where(powers_of_two, 1, self.rng.uniform(1, 2, shape))
         return np.asarray(values * self.rng.choice([-1, 1], shape))
 
     def _with_exponents(
@@ -52,9 +49,9 @@ class Crafter(NamedTuple):
         a, b = (np.ldexp(self._significands(products.shape), e) for e in (left, products - left))
         return a * present, b, np.ldexp(self._significands(c_exponents.shape), c_exponents)
 
-    def graded(self, count: int, depth: int) -> Probes:
+    def mixed_magnitudes(self, count: int, depth: int) -> Probes:
         """A few terms of very different sizes, far from the ends of the range. Often the largest
-        two cancel, which lays bare what survived of the others."""
+        two cancel, which shows what survived of the others."""
         top = min(2 * self.input.max_exponent, self.output.max_exponent - 3, 24)
         rows = np.arange(count)
         lowest = 2 * self.input.min_exponent
@@ -64,23 +61,17 @@ class Crafter(NamedTuple):
         present = self.rng.random((count, depth)) < self.rng.choice([0, 3 / depth, 1], (count, 1))
         present[rows, first] = True
         # Narrow inputs reach the low bits of a sum only beside a large c.
-        c_exponents = np.clip(
-            top + self.rng.integers(-40, 28, count),
-            self.output.min_exponent,
-            self.output.max_exponent - 2,
-        )
+        c_range = self.output.min_exponent, self.output.max_exponent - 2
+        c_exponents = np.clip(top + self.rng.integers(-40, 28, count), *c_range)
         a, b, c = self._probes(*self._with_exponents(exponents, c_exponents, present))
         pattern = self.rng.integers(0, 4, count)
         pair, against_c = (pattern == 0) & (first != second), pattern == 1
-        a[rows[pair], second[pair]], b[rows[pair], second[pair]] = (
-            a[rows, first][pair],
-            -b[rows, first][pair],
-        )
-        return self._probes(
-            a, b, np.where(against_c, -a[rows, first].astype(np.float64) * b[rows, first], c)
-        )
+        top_a, top_b = a[rows, first], b[rows, first]
+        opposite = rows[pair], second[pair]
+        a[opposite], b[opposite] = top_a[pair], -top_b[pair]
+        return self._probes(a, b, np.where(against_c, -top_a.astype(np.float64) * top_b, c))
 
-    def faint(self, count: int, depth: int) -> Probes:
+    def underflowing(self, count: int, depth: int) -> Probes:
         """A product near the smallest result, and a far smaller one that can tip its rounding."""
         bottom = self.output.min_exponent - self.output.mantissa_bits
         exponents = np.zeros((count, depth), int)
@@ -92,16 +83,13 @@ class Crafter(NamedTuple):
     def random(self, count: int, depth: int) -> Probes:
         """Finite values of every kind, subnormal and huge included."""
         kinds = [kind for kind in KINDS if kind != "special"]
-        parts = [
-            np.concatenate(
-                [
-                    sample(self.rng, kinds[i], (count // 32, *shape), format)
-                    for i in self.rng.integers(0, len(kinds), 32)
-                ]
-            )
-            for shape, format in (((depth,), self.input), ((depth,), self.input), ((), self.output))
-        ]
-        return self._probes(*parts)
+
+        def draw(format: Format, *row: int) -> Array:
+            chosen = self.rng.integers(0, len(kinds), _RUNS)
+            shape = count // _RUNS, *row
+            return np.concatenate([sample(self.rng, kinds[i], shape, format) for i in chosen])
+
+        return self._probes(draw(self.input, depth), draw(self.input, depth), draw(self.output))
 
     def matrices(self, m: int, k: int, n: int) -> Probes:
         """The operands of one whole product, and not rows of probes."""

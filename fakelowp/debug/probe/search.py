@@ -12,16 +12,18 @@ from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import Format, FormatLike, get_format
 from fakelowp.arithmetic.profile_files import profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.units import (
-    LONGEST_BLOCK,
-    Unit,
+from fakelowp.arithmetic.units import LONGEST_BLOCK, Unit
+from fakelowp.debug.probe.candidates import (
+    short_block_units,
+    with_every_block,
+    with_every_underflow,
 )
-from fakelowp.debug.probe.candidates import seeds, with_every_block, with_every_underflow
-from fakelowp.debug.probe.inputs import Crafter, Probes
+from fakelowp.debug.probe.inputs import ProbeGenerator, Probes
 from fakelowp.debug.probe.targets import BlackBox, black_box
 from fakelowp.kernels import native
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.api.arrays import to_floats
+from fakelowp.testing.compare.comparison import bits_differ
 
 _SIDE = 32  # Probes are the diagonal of products this large.
 _SHORT, _LONG = 3, 2 * LONGEST_BLOCK + 5
@@ -84,29 +86,30 @@ def probe(
     input, output = get_format(input), get_format(output)
     if isinstance(function, str) or not callable(function):
         function, epilogue = black_box(function, input, output), True
-    craft = Crafter(np.random.default_rng(seed), input, output)
-    lab = _Lab(function, output, epilogue)
+    generate = ProbeGenerator(np.random.default_rng(seed), input, output)
+    tester = _CandidateTester(function, output, epilogue)
 
-    short = lab.survivors(seeds(input, output, epilogue), craft.graded(1024, _SHORT))
-    sized = lab.survivors(with_every_block(short), craft.graded(768, _LONG))
+    units = short_block_units(input, output, epilogue)
+    short = tester.matching(units, generate.mixed_magnitudes(1024, _SHORT))
+    sized = tester.matching(with_every_block(short), generate.mixed_magnitudes(768, _LONG))
     candidates = list(with_every_underflow(sized[:12]))
     for attempt in range(_ROUNDS + 1):
         fresh = [
-            craft.faint(1024, 2),
-            craft.random(2048, _LONG),
-            craft.graded(2048, _LONG),
-            craft.random(1024, _SHORT),
+            generate.underflowing(1024, 2),
+            generate.random(2048, _LONG),
+            generate.mixed_magnitudes(2048, _LONG),
+            generate.random(1024, _SHORT),
         ]
-        remaining = reduce(lab.survivors, fresh, candidates)
+        remaining = reduce(tester.matching, fresh, candidates)
         # Inputs that helped to choose a candidate do not count as its check.
         if attempt and remaining and remaining[0] == candidates[0]:
-            whole = [craft.matrices(*shape) for shape in _WHOLE_PRODUCTS]
-            if all(lab.agrees(remaining[0], *matrices) for matrices in whole):
+            whole = [generate.matrices(*shape) for shape in _WHOLE_PRODUCTS]
+            if all(tester.agrees(remaining[0], *matrices) for matrices in whole):
                 checked = sum(x.c.size for x in (*fresh, *whole))
                 return _identified(remaining[0], output, epilogue, checked)
             break
         candidates = remaining
-    return Identification(None, None, 0, lab.counterexample)
+    return Identification(None, None, 0, tester.counterexample)
 
 
 def _identified(unit: Unit, output: Format, epilogue: bool, checked: int) -> Identification:
@@ -115,12 +118,13 @@ def _identified(unit: Unit, output: Format, epilogue: bool, checked: int) -> Ide
         f" {_WHOLE_PRODUCTS[-1][1]} long. Covers the dot product only."
     )
     bias: Any = "epilogue" if epilogue else "accumulator"
-    return Identification(
-        unit, Profile("probed", output, unit, evidence=evidence, bias=bias), checked
-    )
+    profile = Profile("probed", output, unit, evidence=evidence, bias=bias)
+    return Identification(unit, profile, checked)
 
 
-class _Lab:
+class _CandidateTester:
+    """Compares candidates with the black box, and keeps a counterexample to the closest one."""
+
     def __init__(self, function: BlackBox, output: Format, epilogue: bool) -> None:
         self._function, self._output, self._epilogue = function, Conversion(output), epilogue
         self.counterexample: Counterexample | None = None
@@ -145,48 +149,39 @@ class _Lab:
         return self._emulate(unit, a[:, None], b[..., None], c[:, None, None]).ravel()
 
     def agrees(self, unit: Unit, a: Array, b: Array, c: Array) -> bool:
-        """On every element of one whole product."""
+        """Whether `unit` gives the black box's bits on every element of one whole product."""
         found, predicted = self._call(a, b, c), self._emulate(unit, a, b, c)
-        wrong = np.argwhere(_differ(found, predicted))
+        wrong = np.argwhere(bits_differ(found, predicted))
         for i, j in wrong[:1]:
-            self.counterexample = Counterexample(
-                a[i], b[:, j], c[i, j].item(), found[i, j].item(), unit, predicted[i, j].item()
-            )
+            operands = a[i], b[:, j], c[i, j].item()
+            observed, expected = found[i, j].item(), predicted[i, j].item()
+            self.counterexample = Counterexample(*operands, observed, unit, expected)
         return not wrong.size
 
-    def survivors(self, candidates: Iterable[Unit], probes: Probes) -> list[Unit]:
-        """A probe that refutes one candidate likely refutes the next, so it is tried first."""
+    def matching(self, candidates: Iterable[Unit], probes: Probes) -> list[Unit]:
+        """The candidates that give the black box's bits on every probe.
+
+        A probe that refutes one candidate likely refutes the next, so it is tried first.
+        """
         if not (candidates := list(candidates)):
             return []
         observed, found, fewest = self._observe(probes), [], len(probes.c) + 1
-        telling: list[int] = []
+        refuting: list[int] = []
 
         def misses(unit: Unit, rows: Array) -> Array:
-            return np.compress(
-                _differ(self._predict(unit, probes.part(rows)), observed[rows]), rows
-            )
+            predicted = self._predict(unit, probes.part(rows))
+            return np.compress(bits_differ(predicted, observed[rows]), rows)
 
         for unit in candidates:
-            if telling and misses(unit, np.array(telling[-24:])).size:
+            if refuting and misses(unit, np.array(refuting[-24:])).size:
                 continue
             if not (wrong := misses(unit, np.arange(len(observed)))).size:
                 found.append(unit)
                 continue
-            telling += wrong[:4].tolist()
+            refuting += wrong[:4].tolist()
             if wrong.size < fewest:
                 fewest, i = wrong.size, wrong[np.count_nonzero(probes.a[wrong], axis=1).argmin()]
                 predicted = self._predict(unit, probes.part(np.array([i]))).item()
-                self.counterexample = Counterexample(
-                    probes.a[i],
-                    probes.b[i],
-                    probes.c[i].item(),
-                    observed[i].item(),
-                    unit,
-                    predicted,
-                )
+                operands = probes.a[i], probes.b[i], probes.c[i].item()
+                self.counterexample = Counterexample(*operands, observed[i].item(), unit, predicted)
         return found
-
-
-def _differ(x: Array, y: Array) -> Array:
-    same = (x == y) & (np.signbit(x) == np.signbit(y))
-    return np.asarray(~same & ~(np.isnan(x) & np.isnan(y)))

@@ -10,6 +10,7 @@ from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.formats import Format
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.units import Chain
+from fakelowp.errors import Unsupported
 from fakelowp.graph.backends import Backend, get_backend
 from fakelowp.graph.session import Session
 from fakelowp.testing.generate.cases.case import Case
@@ -21,7 +22,7 @@ _TORCH_DEVICES = "cpu", "cuda", "fakelowp", "mps", "xpu"
 
 
 def black_box(target: Any, input: Format, output: Format) -> BlackBox:
-    """For a torch device, or for a backend or its name."""
+    """Wraps a torch device, a backend or a backend's name as a function to probe."""
     if str(target).partition(":")[0] not in _TORCH_DEVICES:
         return _backend_box(get_backend(target), input, output)
     from fakelowp.torch.probe_target import device_box
@@ -30,13 +31,13 @@ def black_box(target: Any, input: Format, output: Format) -> BlackBox:
 
 
 def _backend_box(backend: Backend, input: Format, output: Format) -> BlackBox:
-    """Its Gemm, asked for the plainest profile with these formats."""
+    """Runs the backend's Gemm under the plainest profile with these formats."""
     plain = (p for p in PROFILES.values() if (p.storage, p.unit) == (output, Chain(input)))
     profile = next(plain, Profile(f"{input}-to-{output}", output, Chain(input)))
 
     gemm = helper.make_node("Gemm", ["a", "b", "c"], ["y"])
     if not backend.supports(gemm, profile):
-        raise ValueError(
+        raise Unsupported(
             f"probe needs Gemm under {profile}, which the backend {backend.name!r} does not"
             " support; probe a function of (a, b, c) instead"
         )

@@ -10,7 +10,7 @@ from fakelowp.testing.compare.comparison import compare
 def assert_same_bits(
     actual: ArrayLike, expected: ArrayLike, *, format: FormatLike | None = None
 ) -> None:
-    """Equal shapes and values. +0 and -0 differ, and any NaN equals any NaN.
+    """Asserts equal shapes and values. +0 and -0 differ, and any NaN equals any NaN.
 
     `format` is the one in which a failure shows distances and bit patterns.
     """
@@ -21,7 +21,7 @@ def assert_same_bits(
 def assert_close(
     actual: ArrayLike, expected: ArrayLike, *, format: FormatLike | None = None, max_ulp: float = 1
 ) -> None:
-    """Equal shapes, and values at most `max_ulp` steps of `format` apart; see `compare`."""
+    """Asserts equal shapes, and values at most `max_ulp` steps of `format` apart; see `compare`."""
     __tracebackhide__ = True
     actual, expected = to_numpy(actual, "actual"), to_numpy(expected, "expected")
     _assert_shape(actual.shape, expected.shape)
@@ -30,7 +30,7 @@ def assert_close(
 
 
 def assert_within(actual: ArrayLike, bound: Bound) -> None:
-    """Every element inside a bound from `matmul_bound` or `sum_bound`."""
+    """Asserts that every element lies inside a bound from `matmul_bound` or `sum_bound`."""
     __tracebackhide__ = True
     _assert_shape(to_numpy(actual, "actual").shape, bound.low.shape)
     if not (comparison := bound.check(actual)):

@@ -63,6 +63,12 @@ def compare(
     return pair.judge(pair.differs, "in their bits")
 
 
+def bits_differ(a: Array, b: Array) -> Array:
+    """Marks the floats that do not have the same bits: +0 and -0 differ, and NaNs are equal."""
+    same_number = (a == b) & (np.signbit(a) == np.signbit(b))
+    return np.asarray(~(same_number | (np.isnan(a) & np.isnan(b))))
+
+
 class Pair:
     """Two arrays, flattened, and how far apart their elements are."""
 
@@ -74,9 +80,8 @@ class Pair:
                 " as comparisons never broadcast"
             )
         self.shape, self.floats = a.shape, is_float(a.dtype) and is_float(b.dtype)
-        if not self.floats and not all(
-            x.dtype.kind in "biu" or "int" in x.dtype.name for x in (a, b)
-        ):
+        integers = all(x.dtype.kind in "biu" or "int" in x.dtype.name for x in (a, b))
+        if not self.floats and not integers:
             raise TypeError(
                 f"actual has dtype {a.dtype} and expected has dtype {b.dtype}; both must be"
                 " floating-point, or both integer or boolean"
@@ -86,11 +91,7 @@ class Pair:
         self.format = coarsest if format is None else get_format(format)
         a, b = (x.astype(np.float64 if self.floats else x.dtype).ravel() for x in (a, b))
         self.actual, self.expected = a, b
-        self.differs = a != b
-        if self.floats:
-            self.differs = (self.differs | (np.signbit(a) != np.signbit(b))) & ~(
-                np.isnan(a) & np.isnan(b)
-            )
+        self.differs = bits_differ(a, b) if self.floats else a != b
         self.distances = np.zeros(a.shape)
         self.distances[self.differs] = self._distances(a[self.differs], b[self.differs])
 
@@ -112,16 +113,14 @@ class Pair:
         if count:
             positions = np.flatnonzero(wrong)
             worst = positions[np.argsort(-self.distances[positions], kind="stable")[:_WORST_SHOWN]]
-            buckets = np.bincount(
-                np.searchsorted(list(_SPREAD.values()), self.distances[positions])
-            )
+            limits = list(_SPREAD.values())
+            buckets = np.bincount(np.searchsorted(limits, self.distances[positions]))
             spread = (f"{label}: {n:,}" for label, n in zip(_SPREAD, buckets, strict=False) if n)
             lines += [*map(self._describe, worst), f"  distances: {', '.join(spread)}"]
         elif size and self.floats and np.isnan(self.expected).all():
             lines.append("  every element is NaN on both sides, which proves nothing")
-        return Comparison(
-            count, size, int(largest) if largest.is_integer() else largest, "\n".join(lines)
-        )
+        max_ulp = int(largest) if largest.is_integer() else largest
+        return Comparison(count, size, max_ulp, "\n".join(lines))
 
     def _describe(self, position: int) -> str:
         index = [int(i) for i in np.unravel_index(position, self.shape)]
@@ -134,7 +133,7 @@ class Pair:
 
 
 def _position(x: Array, format: Format | None) -> tuple[Array, Array]:
-    """Steps from zero, as a sum of two parts, since float64 cannot count its own steps."""
+    """Counts x's steps from zero as a sum of two parts, since float64 cannot count its own."""
     mantissa_bits, lowest = (format.mantissa_bits, format.min_exponent) if format else (52, -1022)
     exponent = np.where(x == 0, lowest, np.maximum(np.frexp(x)[1] - 1, lowest))
     binades = np.copysign(np.ldexp(exponent - lowest + 0.0, mantissa_bits), x)
@@ -142,7 +141,7 @@ def _position(x: Array, format: Format | None) -> tuple[Array, Array]:
 
 
 def _with_bits(value: np.float64, format: Format | None) -> str:
-    """The encoding in `format`; that of float32 or float64 for a value that it lacks."""
+    """Shows a value with its encoding in `format`, or in float32 or float64 if it has none."""
     dtypes = [_DTYPES[format]] if format in _DTYPES else []
     for dtype in *dtypes, np.dtype(np.float32), np.dtype(np.float64):
         encoded = np.array(value).astype(dtype)
@@ -157,6 +156,9 @@ def count_numbers(x: Array) -> int:
 
 
 def proves_nothing(outputs: Iterable[Array]) -> bool:
-    """Labels or indices taken from floats that are all NaN are no evidence either."""
+    """Whether the outputs are all empty or NaN.
+
+    Integer outputs count only where there are no floats, since they may be indices of NaNs.
+    """
     filled = [x for x in outputs if x.size]
     return not any(map(count_numbers, [x for x in filled if is_float(x.dtype)] or filled))
