@@ -39,10 +39,10 @@ def races() -> Iterator[Race]:
     a, b, c = normal(SIZE, SIZE), normal(SIZE, SIZE)[::-1].copy(), normal(SIZE, SIZE)
     peer = "NumPy float32", partial(np.matmul, a, b)
     for row in ROWS:
-        arch, (scale, block) = row.architectures.split()[0], row.scaling or (None, None)
+        arch, (scale, block) = row.architectures[0], row.scaling or (None, None)
         shape = SIZE, SIZE // (block or 1)
         scales = {"scale_a": np.ones(shape), "scale_b": np.ones(shape[::-1])} if scale else {}
-        for format in row.inputs.split()[: 2 if "bf16" in row.inputs else 1]:
+        for format in row.inputs[: 2 if "bf16" in row.inputs else 1]:
             unit = fl.matrix_unit(
                 arch, format, row.output, variant=row.variant, scale=scale, scale_block=block
             )

@@ -12,10 +12,10 @@ from fakelowp.testing.generate.samples import KINDS, sample
 from support.models import normal
 
 UNITS = {
-    fl.matrix_unit(row.architectures.split()[0], name, row.output, variant=row.variant): None
+    fl.matrix_unit(row.architectures[0], name, row.output, variant=row.variant): None
     for row in ROWS
     if not row.scaling
-    for name in row.inputs.split()
+    for name in row.inputs
 }
 UNLISTED = [
     fl.AlignedSum(

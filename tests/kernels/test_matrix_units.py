@@ -16,14 +16,14 @@ from support.vectors import recorded
 
 BUILT_IN = [
     fl.matrix_unit(
-        row.architectures.split()[0],
+        row.architectures[0],
         name,
         row.output,
         variant=row.variant,
         **dict(zip(("scale", "scale_block"), row.scaling or (), strict=False)),
     )
     for row in ROWS
-    for name in row.inputs.split()[:2]
+    for name in row.inputs[:2]
 ]
 CUSTOM = [
     fl.AlignedSum("bf16", block=5, alignment_bits=30, rounding="nearest_even"),

@@ -1,16 +1,18 @@
 """The matrix units of NVIDIA's and AMD's GPUs.
 
 The parameters are findings of Khattak and Mikaitis (doi:10.1145/3830409), who measured GPUs, and
-of Xie, Wang, Yang and Yang's MMA-Sim (arXiv:2511.10909).
+of Xie, Wang, Yang and Yang's MMA-Sim (arXiv:2511.10909). Each row of `ROWS` says which of them it
+rests on. docs/matrix-units.md has the formulas that the parameters go into.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from fakelowp._messages import listing
 from fakelowp.arithmetic.fields import one_of
-from fakelowp.arithmetic.formats import FORMATS, FormatLike, get_format
+from fakelowp.arithmetic.formats import FORMATS, Format, FormatLike, get_format
 from fakelowp.arithmetic.units import (
     AlignedSum,
     Chain,
@@ -22,67 +24,291 @@ from fakelowp.arithmetic.units import (
 )
 
 
-class Row(NamedTuple):
-    """The first two fields list names."""
+class Source(NamedTuple):
+    """The evidence for a row.
 
-    architectures: str
-    inputs: str
+    The row reproduces every dot product that Khattak and Mikaitis measured on the GPUs in
+    `measured_on`; `limit` says what those measurements are restricted to. With `in_mmasim`, it
+    agrees with MMA-Sim 2.1.1 on stress inputs. Nobody measured exponent floors or special values.
+    """
+
+    measured_on: tuple[str, ...]
+    limit: str = ""
+    in_mmasim: bool = True
+
+
+class Scaling(NamedTuple):
+    """Each operand has one scale of the format `scale` per `block` values of k."""
+
+    scale: str
+    block: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """The unit that each of `architectures` has for each of `inputs`.
+
+    `make` is a family of units.py with its parameters, and takes the formats and the scaling.
+    """
+
+    architectures: tuple[str, ...]
+    inputs: tuple[str, ...]
     output: str
-    make: Callable[..., Unit]
     variant: str | None = None
-    scaling: tuple[str, int] | None = None
+    scaling: Scaling | None = None
+    make: Callable[..., Unit]
+    source: Source
 
 
-def _aligned(block: int, bits: int, floor: int, **more: object) -> Callable[..., Unit]:
-    return partial(AlignedSum, block=block, alignment_bits=bits, exponent_floor=floor, **more)  # type: ignore[arg-type]
+def _fused_multiply_adds(input: Format, *, input_b: Format, output: Format) -> Unit:
+    return Chain(input, accumulator=output)
 
 
-_FP8, _FNUZ, _NARROW = "e4m3 e5m2", "e4m3fnuz e5m2fnuz", "e4m3 e5m2 e3m2 e2m3 e2m1"
-_BLACKWELLS = "blackwell rtx-blackwell"
+_FP8 = "e4m3", "e5m2"
+_FP8_FP6_FP4 = "e4m3", "e5m2", "e3m2", "e2m3", "e2m1"
+_SIMULATED = Source(measured_on=())
 
 ROWS = [
-    Row("volta", "fp16", "fp32", _aligned(4, 23, -131)),
-    Row("volta", "fp16", "fp16", _aligned(4, 23, -19)),
-    Row("turing", "fp16", "fp32", _aligned(4, 23, -131), "m8n8k4"),
-    Row("turing", "fp16", "fp16", _aligned(4, 23, -19), "m8n8k4"),
-    Row("turing", "fp16", "fp32", _aligned(8, 24, -132)),
-    Row("turing ampere ada", "fp16", "fp16", _aligned(8, 24, -20)),
-    Row("ampere ada", "fp16 bf16", "fp32", _aligned(8, 24, -132)),
-    Row("ampere ada", "tf32", "fp32", _aligned(4, 24, -132)),
-    Row("ada", _FP8, "fp32", _aligned(16, 13, -132, result_bits=13)),
-    Row("ada", _FP8, "fp16", _aligned(16, 13, -20)),
-    Row(f"hopper {_BLACKWELLS}", "fp16 bf16", "fp32", _aligned(16, 25, -133)),
-    Row(f"hopper {_BLACKWELLS}", "tf32", "fp32", _aligned(8, 25, -133)),
-    Row(f"hopper {_BLACKWELLS}", "fp16", "fp16", _aligned(16, 25, -21)),
-    Row("hopper", _FP8, "fp32", _aligned(32, 13, -133, result_bits=13)),
-    Row("hopper", _FP8, "fp16", _aligned(32, 13, -21)),
-    Row(_BLACKWELLS, _NARROW, "fp32", _aligned(32, 25, -133)),
-    Row(_BLACKWELLS, _NARROW, "fp16", _aligned(32, 25, -21)),
-    *(
-        Row(
-            "hopper blackwell",
-            _FP8,
-            output,
-            partial(WidenedSum, block=32, alignment_bits=25, exponent_floor=floor),
-            "widened",
-        )
-        for output, floor in [("fp32", -133), ("fp16", -21)]
+    # NVIDIA Volta and Turing.
+    Row(
+        architectures=("volta",),
+        inputs=("fp16",),
+        output="fp32",
+        make=partial(AlignedSum, block=4, alignment_bits=23, exponent_floor=-131),
+        source=Source(measured_on=("V100",)),
     ),
-    Row(_BLACKWELLS, _NARROW, "fp32", _aligned(32, 25, -133), None, ("ue8m0", 32)),
-    *(
-        Row(_BLACKWELLS, "e2m1", "fp32", _aligned(64, 35, -139, group=16), "fp4-grouped", scaling)
-        for scaling in [("ue8m0", 32), ("ue8m0", 16), ("ue4m3", 16)]
+    Row(
+        architectures=("volta",),
+        inputs=("fp16",),
+        output="fp16",
+        make=partial(AlignedSum, block=4, alignment_bits=23, exponent_floor=-19),
+        source=Source(measured_on=("V100",)),
     ),
-    Row("cdna1", "fp16", "fp32", partial(ExactSum, block=4)),
-    Row("cdna1", "bf16", "fp32", partial(ExactSum, block=2)),
-    Row("cdna2", "fp16 bf16", "fp32", partial(PairwiseSum, block=4)),
-    Row("cdna2", "bf16", "fp32", partial(PairwiseSum, block=2), "legacy-bf16"),
-    Row("cdna3", "fp16 bf16", "fp32", partial(LaneSum, block=8)),
-    Row("cdna3", "tf32", "fp32", partial(LaneSum, block=4)),
-    Row("cdna3", _FNUZ, "fp32", partial(LaneSum, block=16, lanes=2)),
-    Row("cdna1 cdna2 cdna3", "fp32", "fp32", lambda input, **_: Chain(input)),
+    Row(
+        architectures=("turing",),
+        inputs=("fp16",),
+        output="fp32",
+        variant="m8n8k4",
+        make=partial(AlignedSum, block=4, alignment_bits=23, exponent_floor=-131),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("turing",),
+        inputs=("fp16",),
+        output="fp16",
+        variant="m8n8k4",
+        make=partial(AlignedSum, block=4, alignment_bits=23, exponent_floor=-19),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("turing",),
+        inputs=("fp16",),
+        output="fp32",
+        make=partial(AlignedSum, block=8, alignment_bits=24, exponent_floor=-132),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("turing", "ampere", "ada"),
+        inputs=("fp16",),
+        output="fp16",
+        make=partial(AlignedSum, block=8, alignment_bits=24, exponent_floor=-20),
+        source=Source(measured_on=("A100", "A2", "L40S", "RTX 1000 Ada")),
+    ),
+    # NVIDIA Ampere and Ada.
+    Row(
+        architectures=("ampere", "ada"),
+        inputs=("fp16", "bf16"),
+        output="fp32",
+        make=partial(AlignedSum, block=8, alignment_bits=24, exponent_floor=-132),
+        source=Source(measured_on=("A100", "A2", "L40S", "RTX 1000 Ada")),
+    ),
+    Row(
+        architectures=("ampere", "ada"),
+        inputs=("tf32",),
+        output="fp32",
+        make=partial(AlignedSum, block=4, alignment_bits=24, exponent_floor=-132),
+        source=Source(measured_on=("A100", "A2", "L40S", "RTX 1000 Ada")),
+    ),
+    Row(
+        architectures=("ada",),
+        inputs=_FP8,
+        output="fp32",
+        make=partial(AlignedSum, block=16, alignment_bits=13, exponent_floor=-132, result_bits=13),
+        source=Source(measured_on=("L40S", "RTX 1000 Ada")),
+    ),
+    Row(
+        architectures=("ada",),
+        inputs=_FP8,
+        output="fp16",
+        make=partial(AlignedSum, block=16, alignment_bits=13, exponent_floor=-20),
+        source=Source(measured_on=("RTX 1000 Ada",)),
+    ),
+    # NVIDIA Hopper and Blackwell, on 16 bits and more.
+    Row(
+        architectures=("hopper", "blackwell", "rtx-blackwell"),
+        inputs=("fp16", "bf16"),
+        output="fp32",
+        make=partial(AlignedSum, block=16, alignment_bits=25, exponent_floor=-133),
+        source=Source(measured_on=("H100", "H200", "B200")),
+    ),
+    Row(
+        architectures=("hopper", "blackwell", "rtx-blackwell"),
+        inputs=("tf32",),
+        output="fp32",
+        make=partial(AlignedSum, block=8, alignment_bits=25, exponent_floor=-133),
+        source=Source(measured_on=("H100", "H200", "B200"), limit="at K = 4 only"),
+    ),
+    Row(
+        architectures=("hopper", "blackwell", "rtx-blackwell"),
+        inputs=("fp16",),
+        output="fp16",
+        make=partial(AlignedSum, block=16, alignment_bits=25, exponent_floor=-21),
+        source=Source(measured_on=("H100", "H200", "B200")),
+    ),
+    # Hopper's fp8, through wgmma.
+    Row(
+        architectures=("hopper",),
+        inputs=_FP8,
+        output="fp32",
+        make=partial(AlignedSum, block=32, alignment_bits=13, exponent_floor=-133, result_bits=13),
+        source=Source(measured_on=("H100", "H200"), limit="as wgmma with c = 0 only"),
+    ),
+    Row(
+        architectures=("hopper",),
+        inputs=_FP8,
+        output="fp16",
+        make=partial(AlignedSum, block=32, alignment_bits=13, exponent_floor=-21),
+        source=_SIMULATED,
+    ),
+    # Blackwell's 8, 6 and 4 bits; through tcgen05.mma on the datacentre GPUs.
+    Row(
+        architectures=("blackwell", "rtx-blackwell"),
+        inputs=_FP8_FP6_FP4,
+        output="fp32",
+        make=partial(AlignedSum, block=32, alignment_bits=25, exponent_floor=-133),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("blackwell", "rtx-blackwell"),
+        inputs=_FP8_FP6_FP4,
+        output="fp16",
+        make=partial(AlignedSum, block=32, alignment_bits=25, exponent_floor=-21),
+        source=_SIMULATED,
+    ),
+    # fp8 through mma.sync.
+    Row(
+        architectures=("hopper", "blackwell"),
+        inputs=_FP8,
+        output="fp32",
+        variant="widened",
+        make=partial(WidenedSum, block=32, alignment_bits=25, exponent_floor=-133),
+        source=Source(measured_on=("H100", "H200", "B200"), in_mmasim=False),
+    ),
+    Row(
+        architectures=("hopper", "blackwell"),
+        inputs=_FP8,
+        output="fp16",
+        variant="widened",
+        make=partial(WidenedSum, block=32, alignment_bits=25, exponent_floor=-21),
+        source=Source(measured_on=("H100", "H200", "B200"), in_mmasim=False),
+    ),
+    # Blackwell with block scales: kind::mxf8f6f4.
+    Row(
+        architectures=("blackwell", "rtx-blackwell"),
+        inputs=_FP8_FP6_FP4,
+        output="fp32",
+        scaling=Scaling(scale="ue8m0", block=32),
+        make=partial(AlignedSum, block=32, alignment_bits=25, exponent_floor=-133),
+        source=_SIMULATED,
+    ),
+    # Blackwell with block scales: kind::mxf4 and kind::mxf4nvf4.
+    Row(
+        architectures=("blackwell", "rtx-blackwell"),
+        inputs=("e2m1",),
+        output="fp32",
+        variant="fp4-grouped",
+        scaling=Scaling(scale="ue8m0", block=32),
+        make=partial(AlignedSum, block=64, alignment_bits=35, exponent_floor=-139, group=16),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("blackwell", "rtx-blackwell"),
+        inputs=("e2m1",),
+        output="fp32",
+        variant="fp4-grouped",
+        scaling=Scaling(scale="ue8m0", block=16),
+        make=partial(AlignedSum, block=64, alignment_bits=35, exponent_floor=-139, group=16),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("blackwell", "rtx-blackwell"),
+        inputs=("e2m1",),
+        output="fp32",
+        variant="fp4-grouped",
+        scaling=Scaling(scale="ue4m3", block=16),
+        make=partial(AlignedSum, block=64, alignment_bits=35, exponent_floor=-139, group=16),
+        source=_SIMULATED,
+    ),
+    # AMD CDNA.
+    Row(
+        architectures=("cdna1",),
+        inputs=("fp16",),
+        output="fp32",
+        make=partial(ExactSum, block=4),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("cdna1",),
+        inputs=("bf16",),
+        output="fp32",
+        make=partial(ExactSum, block=2),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("cdna2",),
+        inputs=("fp16", "bf16"),
+        output="fp32",
+        make=partial(PairwiseSum, block=4),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("cdna2",),
+        inputs=("bf16",),
+        output="fp32",
+        variant="legacy-bf16",
+        make=partial(PairwiseSum, block=2),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("cdna3",),
+        inputs=("fp16", "bf16"),
+        output="fp32",
+        make=partial(LaneSum, block=8),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("cdna3",),
+        inputs=("tf32",),
+        output="fp32",
+        make=partial(LaneSum, block=4),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("cdna3",),
+        inputs=("e4m3fnuz", "e5m2fnuz"),
+        output="fp32",
+        make=partial(LaneSum, block=16, lanes=2),
+        source=_SIMULATED,
+    ),
+    Row(
+        architectures=("cdna1", "cdna2", "cdna3"),
+        inputs=("fp32",),
+        output="fp32",
+        make=_fused_multiply_adds,
+        source=_SIMULATED,
+    ),
 ]
-ARCHITECTURES = list(dict.fromkeys(name for row in ROWS for name in row.architectures.split()))
+ARCHITECTURES = list(dict.fromkeys(name for row in ROWS for name in row.architectures))
 
 GPUS = {
     "v100": "volta",
@@ -94,16 +320,6 @@ GPUS = {
     "mi100": "cdna1",
     "mi250x": "cdna2",
     "mi300x": "cdna3",
-}
-
-# The inputs for which measurements on that GPU exist, with fp32 output; and what limits them.
-_MEASURED = {
-    "v100": {"fp16": ""},
-    "a100": dict.fromkeys(["fp16", "bf16", "tf32"], ""),
-    "l40s": dict.fromkeys(["fp16", "bf16", "tf32", "e4m3", "e5m2"], ""),
-    "h100": {"fp16": "", "bf16": "", "tf32": ", at K = 4 only"}
-    | dict.fromkeys(_FP8.split(), ", as wgmma with c = 0 only"),
-    "b200": {"fp16": "", "bf16": "", "tf32": ", at K = 4 only"},
 }
 
 
@@ -130,54 +346,46 @@ def matrix_unit(
         )
     if scale_block and not scale:
         raise ValueError("scale_block needs a scale: 'ue8m0' or 'ue4m3'")
-    scale = scale and one_of("scale", scale, ["ue8m0", "ue4m3"])
-    scaling = (scale, scale_block or (32 if scale == "ue8m0" else 16)) if scale else None
+    scaling, scale_fields = None, {}
+    if scale:
+        scale = one_of("scale", scale, ["ue8m0", "ue4m3"])
+        scaling = Scaling(scale, scale_block or (32 if scale == "ue8m0" else 16))
+        scale_fields = {"scale": scaling.scale, "scale_block": scaling.block}
     variant = variant.lower() if isinstance(variant, str) else variant
-    rows = [row for row in ROWS if GPUS.get(arch, arch) in row.architectures.split()]
+
+    rows = [row for row in ROWS if GPUS.get(arch, arch) in row.architectures]
     for row in rows:
-        if {a.name, b.name} <= set(row.inputs.split()) and (
-            row.output,
-            row.variant,
-            row.scaling,
-        ) == (result.name, variant, scaling):
-            scaled = {"scale": scaling[0], "scale_block": scaling[1]} if scaling else {}
-            return row.make(a, input_b=b, output=result, **scaled)
-    wanted = _describe(
-        Row("", " ".join(dict.fromkeys([a.name, b.name])), result.name, Chain, variant, scaling)
-    )
-    raise ValueError(
-        f"{arch} has no unit for {wanted}; it has: {listing(list(map(_describe, rows)))}"
-    )
+        has_inputs = a.name in row.inputs and b.name in row.inputs
+        if has_inputs and (row.output, row.variant, row.scaling) == (result.name, variant, scaling):
+            return row.make(a, input_b=b, output=result, **scale_fields)
+    wanted = _describe(dict.fromkeys([a.name, b.name]), result.name, variant, scaling)
+    known = [_describe(row.inputs, row.output, row.variant, row.scaling) for row in rows]
+    raise ValueError(f"{arch} has no unit for {wanted}; it has: {listing(known)}")
 
 
-def _describe(row: Row) -> str:
-    extras = [f"variant {row.variant}"] if row.variant else []
-    extras += [f"{row.scaling[0]} per {row.scaling[1]}"] if row.scaling else []
-    return f"{'/'.join(row.inputs.split())} to {row.output}" + (
-        f" ({', '.join(extras)})" if extras else ""
-    )
+def _describe(
+    inputs: Iterable[str], output: str, variant: str | None, scaling: Scaling | None
+) -> str:
+    formats = f"{'/'.join(inputs)} to {output}"
+    details = [f"variant {variant}"] if variant else []
+    if scaling:
+        details.append(f"{scaling.scale} per {scaling.block}")
+    return f"{formats} ({', '.join(details)})" if details else formats
+
+
+def _evidence(gpu: str, source: Source) -> str:
+    scope = "Covers the matrix instruction, not a library's whole GEMM or other operators."
+    if gpu.upper() not in source.measured_on:
+        return f"Agrees with MMA-Sim; not measured on a GPU. {scope}"
+    limit = f", {source.limit}" if source.limit else ""
+    measured = f"Measured on the {gpu.upper()} by Khattak and Mikaitis{limit}"
+    return f"{measured}; special values follow MMA-Sim. {scope}"
 
 
 def gpu_units() -> Iterator[tuple[str, Unit, str]]:
     """For each GPU and input format: the profile's name, its unit, and the evidence for it."""
+    plain = [row for row in ROWS if row.output == "fp32" and not row.variant and not row.scaling]
     for gpu, arch in GPUS.items():
-        plain = (
-            row
-            for row in ROWS
-            if arch in row.architectures.split()
-            and (row.output, row.variant, row.scaling) == ("fp32", None, None)
-        )
-        for name in (name for row in plain for name in row.inputs.split()):
-            limit = _MEASURED.get(gpu, {}).get(name)
-            source = (
-                "Agrees with MMA-Sim; not measured on a GPU."
-                if limit is None
-                else f"Measured on the {gpu.upper()} by Khattak and Mikaitis{limit};"
-                " special values follow MMA-Sim."
-            )
-            yield (
-                f"{gpu}-{name}",
-                matrix_unit(arch, FORMATS[name]),
-                f"{source} Covers the matrix instruction,"
-                " not a library's whole GEMM or other operators.",
-            )
+        for row in (row for row in plain if arch in row.architectures):
+            for name in row.inputs:
+                yield f"{gpu}-{name}", matrix_unit(arch, FORMATS[name]), _evidence(gpu, row.source)
