@@ -1,13 +1,19 @@
-"""NetDef, OperatorDef and their kin, as ordinary protobuf messages."""
+"""NetDef, OperatorDef and the other messages of caffe2.proto.
 
+protoc's own Python output would register them in protobuf's default pool, where they clash with
+any other copy of Caffe2's. This loads its descriptor, caffe2.binpb, into a private pool.
+"""
+
+from importlib.resources import files
 from typing import Any
 
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 from google.protobuf.message_factory import GetMessageClass
 
-from fakelowp.caffe2.proto import _schema
-
-DESCRIPTOR = _schema.build()
+_COMPILED = FileDescriptorSet.FromString((files(__package__) / "caffe2.binpb").read_bytes())
+DESCRIPTOR: Any = DescriptorPool().AddSerializedFile(_COMPILED.file[0].SerializeToString())
 
 
 def _publish(descriptor: Any) -> Any:
