@@ -2,5 +2,6 @@
 would Caffe2's, with `fakelowp.caffe2.` for `caffe2.`."""
 
 from fakelowp.caffe2._engine.conversion import load_net, to_onnx
+from fakelowp.caffe2._engine.errors import NetError
 
-__all__ = ["load_net", "to_onnx"]
+__all__ = ["NetError", "load_net", "to_onnx"]

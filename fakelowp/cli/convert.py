@@ -18,7 +18,8 @@ def convert(
 ) -> None:
     """Convert a Caffe2 model to ONNX, for the other commands."""
     from fakelowp._files import write_atomically
-    from fakelowp.caffe2 import to_onnx
+    from fakelowp.caffe2 import NetError, to_onnx
+    from fakelowp.errors import ModelError
 
     shapes = {}
     for text in shape or ():
@@ -30,6 +31,6 @@ def convert(
         shapes[name] = [int(extent) for extent in extents.split(",")]
     try:
         model = to_onnx(predict_net, init, shapes)
-    except RuntimeError as error:  # Caffe2's one kind of error.
-        raise ValueError(str(error)) from error
+    except NetError as error:
+        raise ModelError(str(error)) from error
     write_atomically(output, model.SerializeToString())

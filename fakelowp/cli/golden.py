@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option, Typer
 
 from fakelowp._messages import counted, one_line, printable
 from fakelowp.cli.common import options
+from fakelowp.errors import InputError
 
 app = Typer(help="Record a run in a file, and replay it on any backend.", rich_markup_mode=None)
 
@@ -45,12 +46,13 @@ def check(
     """Replay files. Exits 1 on a mismatch, and 2 on a bad file."""
     from fakelowp.cli.common import plugins
     from fakelowp.graph.backends import get_backend
-    from fakelowp.testing.golden import Golden
+    from fakelowp.testing.golden import Golden, GoldenFileError
 
     chosen = get_backend(plugins.find_backend(backend or "native"))
     files = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
     statuses = []
     for file in files:
+        case = None
         try:
             case = Golden.load(file)
             if case.kind == "caffe2":
@@ -62,19 +64,16 @@ def check(
         except Exception as error:
             # Whatever a backend raises, the other files still get their turn.
             message = one_line(error) or type(error).__name__
-            print(
-                printable(f"error: {message if str(file) in message else f'{file}: {message}'}"),
-                file=sys.stderr,
-            )
+            is_named = case is None and isinstance(error, GoldenFileError | OSError)
+            where = "" if is_named else f"{file}: "
+            print(printable(f"error: {where}{message}"), file=sys.stderr)
             statuses.append(2)
             continue
         statuses.append(int(not replay.ok))
         if not replay.ok or replay.notes:
             print(printable(f"{file}: {replay}"))
-    print(
-        f"{counted(len(files), 'file')}: {statuses.count(0)} match, {statuses.count(1)} differ,"
-        f" {statuses.count(2)} bad"
-    )
+    match, differ, bad = map(statuses.count, (0, 1, 2))
+    print(f"{counted(len(files), 'file')}: {match} match, {differ} differ, {bad} bad")
     raise Exit(max(statuses))
 
 
@@ -87,7 +86,7 @@ def _files_in(folder: Path) -> list[Path]:
         if path.is_file() and not path.name.startswith(".") and looks_golden(path)
     ]
     if not files:
-        raise ValueError(f"there is no golden file in {folder}")
+        raise InputError(f"there is no golden file in {folder}")
     return files
 
 
@@ -106,7 +105,9 @@ def show(file: File) -> None:
     else:
         counts = Counter(node.op_type for node in case.model.graph.node)
         program = ", ".join(f"{count} {op_type}" for op_type, count in counts.items())
-    lines = [f"{case.kind}: {program}", *([f"profile: {case.profile}"] if case.profile else [])]
+    lines = [f"{case.kind}: {program}"]
+    if case.profile:
+        lines.append(f"profile: {case.profile}")
     lines += [f"{name}: {value}" for name, value in case.settings.items()]
     lines += ["inputs:", describe_tensors(case.inputs), "outputs:", describe_tensors(case.outputs)]
     print(printable("\n".join(lines)))

@@ -58,9 +58,8 @@ def verify(
         )
     if save and result.failure:
         result.failure.save(save)
-    display.print_table(
-        ["input" if model else "operator", "result", "examples", "values"], result.rows
-    )
+    headings = "input" if model else "operator", "result", "examples", "values"
+    display.print_table(headings, result.rows)
     print(result)
     if save and result.failure:
         print(f"saved: fakelowp golden check {shlex.join([str(save), '--backend', str(backend)])}")

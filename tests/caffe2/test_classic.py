@@ -89,8 +89,8 @@ def test_fc_on_small_integers_equals_the_stock_operator(x, m, k, n):
 @cases(up_to(10), up_to(50), up_to(512), up_to(50), st.booleans(), st.booleans())
 def test_batch_matmul(x, batch, m, k, n, trans_a, trans_b):
     inputs = {
-        "A": x(batch, *(m, k)[:: 1 - 2 * trans_a]),
-        "B": x(batch, *(k, n)[:: 1 - 2 * trans_b]),
+        "A": x(batch, k, m) if trans_a else x(batch, m, k),
+        "B": x(batch, n, k) if trans_b else x(batch, k, n),
     }
     check(
         [op("BatchMatMul", ["A", "B"], "Y", trans_a=trans_a, trans_b=trans_b)],
@@ -106,9 +106,11 @@ def test_binary(name, x, shape, legacy):
     check([stock], [f"{name}FakeFp16"], {"A": x(1, *shape), "B": x(*shape[: 1 if legacy else 3])})
 
 
-@pytest.mark.parametrize("name", ["Relu", "Logit"])
-def test_unary(name):
-    check([op(name, "X", "Y")], [f"{name}FakeFp16{'NNPI' * (name == 'Logit')}"], {"X": EVERY_HALF})
+@pytest.mark.parametrize(
+    ("name", "fake"), [("Relu", "ReluFakeFp16"), ("Logit", "LogitFakeFp16NNPI")]
+)
+def test_unary(name, fake):
+    check([op(name, "X", "Y")], [fake], {"X": EVERY_HALF})
 
 
 @pytest.mark.parametrize(
@@ -168,7 +170,8 @@ BOUNDS = {"max_batch_size": 5, "max_seq_size": 200, "adjust_batch": True}
 )
 @cases(up_to(64), st.booleans())
 def test_quantized_look_up(bits, fp16, suffix, x, half_width, weighted):
-    name = f"SparseLengths{'Weighted' * weighted}SumFused{bits}BitRowwise"
+    reducer = "WeightedSum" if weighted else "Sum"
+    name = f"SparseLengths{reducer}Fused{bits}BitRowwise"
     inputs = bags(x, weighted)
     quantize = op(f"FloatToFused{bits}BitRowwiseQuantized", "data", "table")
     table = {"data": x(30, 2 * half_width, kind="uniform")}

@@ -7,6 +7,7 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.caffe2.proto import caffe2_pb2
+from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Symbol, Value
 
 Blob: TypeAlias = Any
@@ -50,7 +51,7 @@ def int8_tensor(data: Value, scale: float | Array, zero_point: int | Array) -> W
 
 
 def tensor_of(blob: Blob) -> Value:
-    """None if it has none."""
+    """The tensor that a blob is or wraps, or None for an empty blob or a string."""
     if isinstance(blob, Wrapped):
         return blob.data
     return blob if isinstance(blob, np.ndarray | Symbol) else None
@@ -63,14 +64,13 @@ def with_tensor(blob: Blob, tensor: Value) -> Blob:
 def describe(blob: Blob) -> str:
     if (tensor := tensor_of(blob)) is None:
         return "empty" if blob is None else "a string"
-    return (
-        f"{blob.kind + ' ' if isinstance(blob, Wrapped) else ''}{tensor.dtype}{list(tensor.shape)}"
-    )
+    kind = f"{blob.kind} " if isinstance(blob, Wrapped) else ""
+    return f"{kind}{tensor.dtype}{list(tensor.shape)}"
 
 
 def tensor_from_proto(proto: Message) -> Array:
     if proto.data_type not in DATA_TYPES:
-        raise ValueError(f"a TensorProto of data type {proto.data_type} is not supported")
+        raise Unsupported(f"a TensorProto of data type {proto.data_type} is not supported")
     dtype, field = DATA_TYPES[proto.data_type]
     if proto.raw_data:
         values = np.frombuffer(proto.raw_data, dtype)

@@ -16,6 +16,7 @@ from fakelowp.caffe2._engine.offload.translation import translate
 from fakelowp.caffe2._engine.operators.factory import definition_of
 from fakelowp.caffe2._engine.runtime import Workspace
 from fakelowp.caffe2.proto import caffe2_pb2
+from fakelowp.errors import InputError, ModelError, Unsupported
 from fakelowp.graph.builders import Recorder, Spec
 
 _TEXT_SUFFIXES = ".pbtxt", ".pb_txt", ".prototxt", ".txt"
@@ -31,18 +32,15 @@ def load_net(path: str | os.PathLike[str]) -> Message:
         else:
             net.ParseFromString(content)
     except (DecodeError, text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(
+        raise ModelError(
             f"{path} is corrupt or is not a Caffe2 net: {one_line(error)[:200]}"
         ) from None
     # proto2 hands back bytes for a string field that is not UTF-8.
     names = [net.name, *net.external_input, *net.external_output]
-    names += [
-        name
-        for op in net.op
-        for name in (op.type, op.name, *op.input, *op.output, *(a.name for a in op.arg))
-    ]
+    for op in net.op:
+        names += [op.type, op.name, *op.input, *op.output, *(a.name for a in op.arg)]
     if not net.op or not all(isinstance(name, str) for name in names):
-        raise ValueError(
+        raise ModelError(
             f"{path} is corrupt or is not a Caffe2 net: it has no operators, or unreadable names"
         )
     return net
@@ -71,9 +69,8 @@ def to_onnx(
         weights.run(weights.create(_own_copy(init_net)))
     if not net.external_output:
         read = {name for op in net.op for name in op.input}
-        net.external_output.extend(
-            op.output[0] for op in net.op if op.output and op.output[0] not in read
-        )
+        unread = [op.output[0] for op in net.op if op.output and op.output[0] not in read]
+        net.external_output.extend(unread)
     rename_writes(net)
     weights.run(weights.create(caffe2_pb2.NetDef(op=[op for op in net.op if not op.input])))
     ops = [op for op in net.op if op.input]
@@ -96,30 +93,25 @@ def to_onnx(
     recorder, values = Recorder(), {}
     for name in needed:
         if name not in bounds.blobs:
-            raise ValueError(f"the shape of the input {name!r} is unknown; give it in input_shapes")
+            raise InputError(f"the shape of the input {name!r} is unknown; give it in input_shapes")
         x = tensor_of(bounds.blobs[name])
         if name in weights.blobs:
-            values[name] = with_tensor(
-                weights.blobs[name], recorder.constant(tensor_of(weights.blobs[name]), name)
-            )
+            blob = weights.blobs[name]
+            values[name] = with_tensor(blob, recorder.constant(tensor_of(blob), name))
         else:
             first = "batch" if name in bounds.batched else f"{name}_count"
             if x is not bounds.blobs[name]:
-                raise ValueError(
+                raise Unsupported(
                     f"the input {name!r} is an int8 tensor, whose scale is unknown;"
                     " start from floats"
                 )
             spec = Spec(x.dtype, (None, *x.shape[1:])[: x.ndim])
             values[name] = recorder.input(name, spec, [first, *x.shape[1:]][: x.ndim])
     for op in ops:
-        values.update(
-            zip(
-                op.output, translate(recorder, op, [values[name] for name in op.input]), strict=True
-            )
-        )
+        results = translate(recorder, op, [values[name] for name in op.input])
+        values.update(zip(op.output, results, strict=True))
     values = weights.blobs | values
     if missing := [name for name in net.external_output if name not in values]:
-        raise ValueError(f"no operator writes the external output {missing[0]!r}")
-    return recorder.finish(
-        net.name, {name: tensor_of(values[name]) for name in net.external_output}
-    )
+        raise ModelError(f"no operator writes the external output {missing[0]!r}")
+    outputs = {name: tensor_of(values[name]) for name in net.external_output}
+    return recorder.finish(net.name, outputs)

@@ -19,7 +19,7 @@ _ENGINES = {"native": "NATIVE", "reference": ""}
 
 
 def run_alone(op: Message, inputs: Sequence[Any]) -> list[Array]:
-    """In a workspace of its own. An int8 output gives its codes."""
+    """Runs an operator in a workspace of its own. An int8 output gives its codes."""
     space = Workspace(dict(zip(op.input, map(np.array, inputs), strict=True)))
     space.run(space.create(caffe2_pb2.NetDef(op=[op])))
     return [np.array(tensor_of(space.blobs[name])) for name in op.output]
@@ -44,7 +44,7 @@ def stored_operator(case: Golden) -> Message:
 
 
 def rerun(case: Golden, engine: str | None = None) -> list[Array]:
-    """The stored operator on the stored inputs, under the stored flags."""
+    """Runs the stored operator on the stored inputs, under the stored flags."""
     op, flags = stored_operator(case), dict(FLAGS)
     if engine is not None and op.engine in _ENGINES.values():
         op.engine = engine

@@ -200,9 +200,8 @@ class Net:
         if outputs is None or isinstance(outputs, int):
             outputs = self._fresh_names(op_type, outputs)
         op = CreateOperator(op_type, inputs, outputs, **kwargs)
-        self.AddExternalInput(
-            *(name for name in dict.fromkeys(op.input) if name not in self._blobs())
-        )
+        undefined = [name for name in dict.fromkeys(op.input) if name not in self._blobs()]
+        self.AddExternalInput(*undefined)
         self._proto.op.append(op)
         self._blobs().update(op.output)
         return self._handles(op.output)

@@ -1,10 +1,11 @@
 """Caffe2's fusion of fake operators."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from fakelowp.caffe2._engine.arguments import arguments_by_name, make_argument
 from fakelowp.caffe2._engine.blobs import Message
+from fakelowp.caffe2._engine.fusions import FUSIONS
 from fakelowp.caffe2.proto import caffe2_pb2
 
 __all__ = ["fakeFp16FuseOps"]
@@ -19,49 +20,37 @@ def _take_quantization(fused: Message, chain: Sequence[Message]) -> None:
     missing = {"Y_scale": -1.0, "Y_zero_point": -1}
     kept = [argument for argument in chain[0].arg if argument.name not in missing]
     del fused.arg[:]
-    fused.arg.extend(
-        [*kept, *(given.get(name, make_argument(name, value)) for name, value in missing.items())]
-    )
+    taken = [given.get(name, make_argument(name, value)) for name, value in missing.items()]
+    fused.arg.extend([*kept, *taken])
 
 
-_LAYER_NORM, _QUANTIZE = "LayerNormFakeFP16NNPI", "Int8QuantizeNNPI"
-_PASSES: list[tuple[list[str], str, Callable[[Message, Sequence[Message]], None]]] = [
-    ([_LAYER_NORM, "MulFakeFp16", "AddFakeFp16"], _LAYER_NORM, _take_affine_inputs),
-    (
-        ["Int8DequantizeNNPI", "SwishFakeFp16NNPI", _QUANTIZE],
-        "SwishFakeInt8NNPI",
-        _take_quantization,
-    ),
-    (["TanhFakeFp16NNPI", _QUANTIZE], "TanhQuantFakeFp16NNPI", _take_quantization),
-    ([_LAYER_NORM, _QUANTIZE], "LayerNormInt8QuantizeFakeNNPI", _take_quantization),
-]
+_TAKE = {"affine inputs": _take_affine_inputs, "quantization": _take_quantization}
 
 
 def fakeFp16FuseOps(netdef: Message) -> Message:
-    """A new net. An intermediate is fused away only if it has one reader and is not an output."""
+    """Returns a new net with NNPI's fusions applied.
+
+    An intermediate is fused away only if it has one reader and is not an output.
+    """
     net = caffe2_pb2.NetDef()
     net.CopyFrom(netdef)
-    for pattern, op_type, complete in _PASSES:
+    for fusion in FUSIONS:
         ops, readers = list(net.op), _sole_readers(net)
         replaced: dict[int, list[Message]] = {}
         for start, first in enumerate(ops):
             chain = [start]
-            while len(chain) < len(pattern) and chain[-1] in readers:
+            while len(chain) < len(fusion.chain) and chain[-1] in readers:
                 chain.append(readers[chain[-1]])
-            if (
-                len(first.input) != 1
-                or [ops[i].type for i in chain] != pattern
-                or not _can_wait(ops, chain)
-            ):
+            matches = len(first.input) == 1 and tuple(ops[i].type for i in chain) == fusion.chain
+            if not matches or not _can_move_to_end(ops, chain):
                 continue
             fused = caffe2_pb2.OperatorDef()
             fused.CopyFrom(first)
-            fused.type, fused.output[0] = op_type, ops[chain[-1]].output[0]
-            complete(fused, [ops[i] for i in chain])
-            replaced |= {i: [fused] * (i == chain[-1]) for i in chain}
-        result = caffe2_pb2.NetDef(
-            op=[op for i, old in enumerate(ops) for op in replaced.get(i, [old])]
-        )
+            fused.type, fused.output[0] = fusion.fused, ops[chain[-1]].output[0]
+            _TAKE[fusion.takes](fused, [ops[i] for i in chain])
+            replaced |= {i: [fused] if i == chain[-1] else [] for i in chain}
+        kept = [op for i, old in enumerate(ops) for op in replaced.get(i, [old])]
+        result = caffe2_pb2.NetDef(op=kept)
         del net.op[:]
         net.op.extend(result.op)
     return net
@@ -84,7 +73,7 @@ def _sole_readers(net: Message) -> dict[int, int]:
     }
 
 
-def _can_wait(ops: Sequence[Message], chain: Sequence[int]) -> bool:
+def _can_move_to_end(ops: Sequence[Message], chain: Sequence[int]) -> bool:
     """The fused operator runs where the last of its chain did, so nothing between may notice."""
     inputs = {name for i in chain for name in ops[i].input}
     statistics = set(ops[chain[0]].output[1:])

@@ -33,7 +33,7 @@ class Int8Tensor(NamedTuple):
     zero_point: int
 
 
-def _here() -> Workspace:
+def _current_workspace() -> Workspace:
     return _workspaces[_current]
 
 
@@ -75,19 +75,19 @@ def Workspaces() -> list[str]:
 
 
 def Blobs() -> list[str]:
-    return list(_here().blobs)
+    return list(_current_workspace().blobs)
 
 
 def Nets() -> list[str]:
-    return list(_here().nets)
+    return list(_current_workspace().nets)
 
 
 def HasBlob(name: object) -> bool:
-    return _name(name) in _here().blobs
+    return _name(name) in _current_workspace().blobs
 
 
 def CreateBlob(name: object) -> bool:
-    _here().blobs.setdefault(_name(name), None)
+    _current_workspace().blobs.setdefault(_name(name), None)
     return True
 
 
@@ -97,7 +97,7 @@ def RegisteredOperators() -> list[str]:
 
 def FeedBlob(name: object, arr: Any, device_option: Message = None) -> bool:
     try:
-        _here().blobs[_name(name)] = _stored(arr)
+        _current_workspace().blobs[_name(name)] = _stored(arr)
     except (ValueError, OverflowError) as error:
         raise RuntimeError(f"cannot feed the blob {str(name)!r}: {error}") from None
     return True
@@ -119,7 +119,7 @@ def _stored(value: Any) -> Array | bytes:
 
 
 def FetchBlob(name: object) -> Any:
-    blob = _here().fetch(_name(name))
+    blob = _current_workspace().fetch(_name(name))
     if isinstance(blob, Wrapped) and blob.kind == "int8 tensor":
         raise TypeError(f"the blob {str(name)!r} is an int8 tensor; use FetchInt8Blob")
     if isinstance(blob, np.ndarray):
@@ -132,7 +132,7 @@ def FetchBlobs(names: Iterable[object]) -> list[Any]:
 
 
 def FetchInt8Blob(name: object) -> Int8Tensor:
-    blob = _here().fetch(_name(name))
+    blob = _current_workspace().fetch(_name(name))
     if not isinstance(blob, Wrapped) or blob.kind != "int8 tensor":
         raise AssertionError(f"the blob {str(name)!r} is {describe(blob)}; use FetchBlob")
     return Int8Tensor(blob.data.copy(), blob.scale.tolist(), blob.zero_point.tolist())
@@ -156,26 +156,26 @@ def CreateNet(
     proto = _proto(net)
     if not proto.name:
         raise RuntimeError("a net needs a name to be created; RunNetOnce does not")
-    if proto.name in _here().nets and not overwrite:
+    if proto.name in _current_workspace().nets and not overwrite:
         raise RuntimeError(f"the net {proto.name!r} exists already; pass overwrite=True")
     for name in input_blobs or ():
         CreateBlob(name)
-    _here().nets[proto.name] = _here().create(proto)
+    _current_workspace().nets[proto.name] = _current_workspace().create(proto)
     return True
 
 
 def RunNet(name: str | Net, num_iter: int = 1, allow_fail: bool = False) -> bool:
     if not isinstance(name, str | Net):
         raise AssertionError("RunNet takes a net's name or a Net; RunNetOnce takes a NetDef")
-    if str(name) not in _here().nets:
-        raise RuntimeError(str(unknown("net", str(name), _here().nets)))
+    if str(name) not in _current_workspace().nets:
+        raise RuntimeError(str(unknown("net", str(name), _current_workspace().nets)))
     for _ in range(num_iter):
-        _here().run(_here().nets[str(name)])
+        _current_workspace().run(_current_workspace().nets[str(name)])
     return True
 
 
 def RunNetOnce(net: Net | Message) -> bool:
-    _here().run(_here().create(_proto(net)))
+    _current_workspace().run(_current_workspace().create(_proto(net)))
     return True
 
 

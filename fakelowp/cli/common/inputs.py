@@ -13,7 +13,7 @@ from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, is_float
 from fakelowp.cli.common.tensor_files import NAMELESS, READERS, read_arrays
-from fakelowp.errors import InputError
+from fakelowp.errors import InputError, InputTypeError
 from fakelowp.graph.runtime.feeds import Input
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults
@@ -55,7 +55,7 @@ def _contents(source: str) -> Iterator[tuple[Path, str, Array]]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """ONNX's test_data_set_0 has the outputs beside the inputs."""
+    """Lists a folder's input files, without the outputs that ONNX's test_data_set_0 has too."""
     files = [
         path
         for path in sorted(folder.iterdir())
@@ -84,20 +84,24 @@ def _input_for(stored: str, path: Path, names: Sequence[str]) -> str:
 
 @ieee_defaults
 def _converted(x: Array, dtype: np.dtype[Any] | None, label: str) -> Array:
-    """Files hold whatever NumPy's defaults were. Only floats may be rounded, and none overflow."""
+    """Converts to the model's dtype, since files hold whatever NumPy's defaults were.
+
+    Only floats may be rounded, and none may overflow.
+    """
     if dtype is None or x.dtype == dtype or (dtype.kind == "O" and x.dtype.kind in "SU"):
         return x
     if dtype.type.__module__ != "numpy" and x.dtype == np.dtype((np.void, dtype.itemsize)):
         return x.view(dtype)  # numpy.save keeps only the bits of ml_dtypes' floats.
     if not all(is_float(kind) or kind.kind in "biu" for kind in (x.dtype, dtype)):
-        raise TypeError(f"{label} has dtype {x.dtype}, but the model takes {dtype}")
+        raise InputTypeError(f"{label} has dtype {x.dtype}, but the model takes {dtype}")
     if is_float(x.dtype) and dtype in DTYPE_FORMATS:
         converted = reference.round(x.astype(np.float64), Conversion(DTYPE_FORMATS[dtype]))
-        harmed = np.isfinite(converted) != np.isfinite(x)
+        unrepresentable = np.isfinite(converted) != np.isfinite(x)
     else:
         converted = x.astype(dtype)
         changed = (converted != x) | (converted.astype(x.dtype) != x)
-        harmed = changed & ((x == x) | (converted == converted))
-    if harmed.any():
-        raise InputError(f"{label} holds {x[harmed][0]}, which the model's {dtype} cannot hold")
+        unrepresentable = changed & ((x == x) | (converted == converted))
+    if unrepresentable.any():
+        value = x[unrepresentable][0]
+        raise InputError(f"{label} holds {value}, which the model's {dtype} cannot hold")
     return converted.astype(dtype)

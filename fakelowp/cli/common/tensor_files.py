@@ -75,26 +75,26 @@ READERS: dict[str, tuple[Callable[[Path], dict[str, Array]], str]] = {
     ".json": (_read_json, "write nested lists of numbers, or an object of those by input name"),
     ".pb": (_read_tensor_proto, "write one serialised onnx.TensorProto"),
 }
-_DAMAGE = (
+_READ_ERRORS = (
     ValueError, TypeError, KeyError, EOFError, RuntimeError, OverflowError, SyntaxError,
     OSError, TokenError, zipfile.BadZipFile, zlib.error, DecodeError,
 )  # fmt: skip
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    """By the names that the file gives them. A single array may be NAMELESS."""
+    """Reads a file's arrays, by the names that it gives them. A single array may be NAMELESS."""
     path.stat()  # A missing file is reported as that, whatever its suffix.
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path} cannot be read: its name must end in {', '.join(READERS)}")
     read, advice = READERS[path.suffix.lower()]
     try:
         return {name: to_numpy(x, name) for name, x in read(path).items()}
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise InputError(f"{path} cannot be read ({one_line(error)[:200]}); {advice}") from None
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As .npz, which cannot name ml_dtypes' floats; float32 holds their values."""
+    """Writes an .npz file. That cannot name ml_dtypes' floats, so they are saved as float32."""
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, x in arrays.items():

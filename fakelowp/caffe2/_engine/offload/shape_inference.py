@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fakelowp.caffe2._engine.blobs import Blob, Message, int8_tensor, tensor_of, with_tensor
+from fakelowp.caffe2._engine.errors import NetError
 from fakelowp.caffe2._engine.offload.translation import translate
 from fakelowp.caffe2._engine.operators.definitions import DEFINITIONS
 from fakelowp.caffe2._engine.operators.factory import definition_of, instantiate
@@ -29,20 +30,23 @@ _ROLE_DTYPES = {"indices": np.int64, "lengths": np.int32, "q": np.uint8}
 
 def roles(op: Message) -> dict[str, str]:
     """The blob that plays each role in the operator's definition."""
-    definition = DEFINITIONS.get(op.type)
-    return (
-        {p.name: name for p, name in zip(definition.inputs, op.input, strict=False)}
-        if definition
-        else {}
-    )
+    parameters = DEFINITIONS[op.type].inputs if op.type in DEFINITIONS else []
+    return {p.name: name for p, name in zip(parameters, op.input, strict=False)}
 
 
 def _is_fc(op: Message) -> bool:
     return "FC" in op.type and len(op.input) == 3
 
 
+def _weight_roles(op: Message) -> list[str]:
+    """The inputs whose shapes cannot be inferred from any other."""
+    if "lengths" in roles(op):
+        return ["data"]
+    return ["w", "b"] if _is_fc(op) else []
+
+
 def unpadded(ops: Iterable[Message]) -> set[str]:
-    """Embedding indices and weights, whose length has nothing to do with the batch."""
+    """Names the embedding indices and weights, whose length has nothing to do with the batch."""
     return {
         name
         for op in ops
@@ -75,7 +79,8 @@ class Bounds:
         if name not in self.blobs:
             symbol = Symbol(name, np.dtype(dtype), tuple(shape))
             self.blobs[name] = int8_tensor(symbol, 1, 0) if quantized else symbol
-            self.batched.update([name] * batched)
+            if batched:
+                self.batched.add(name)
 
     def observe(self, name: str, blob: Blob) -> None:
         if (tensor := tensor_of(blob)) is not None:
@@ -105,9 +110,9 @@ class Bounds:
         available = {*self.blobs, *(name for op in ops for name in op.output)}
         for op in pending:
             role = roles(op)
-            for needed in ["data"] if "lengths" in role else ["w", "b"] if _is_fc(op) else []:
+            for needed in _weight_roles(op):
                 if role[needed] not in available:
-                    raise RuntimeError(
+                    raise NetError(
                         f"operator {op.type} needs the shape of {role[needed]!r}; feed it, or give"
                         " it in input_shapes"
                     )
@@ -137,9 +142,8 @@ class Bounds:
                 self.assume(role["weights"], [count], batched=False)
         elif _is_fc(op) and role["w"] in self.blobs:
             shape = self.batch_size, math.prod(tensor_of(self.blobs[role["w"]]).shape[1:])
-            self.assume(
-                op.input[0], shape, np.uint8 if "q" in role else np.float32, quantized="q" in role
-            )
+            dtype = np.uint8 if "q" in role else np.float32
+            self.assume(op.input[0], shape, dtype, quantized="q" in role)
         elif op.type == "Conv" and self.batch_size is None and role["w"] in self.blobs:
             _, per_group, *kernel = self.shape(role["w"])
             channels = per_group and per_group * definition_of(op).arguments(op).get("group", 1)

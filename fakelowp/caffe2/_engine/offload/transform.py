@@ -90,9 +90,8 @@ class Transform:
         read = {name for op in result.op for name in op.input}
         written = {name for op in result.op for name in op.output}
         dropped = {name for op in ops for name in op.output} - written
-        result.external_output[:] = [
-            name for name in self.net.external_output if name not in dropped
-        ]
+        outputs = [name for name in self.net.external_output if name not in dropped]
+        result.external_output[:] = outputs
         read |= set(result.external_output) - written
         result.external_input[:] = [name for name in self.net.external_input if name in read]
         result.arg.extend(self._shape_info("", self.bounds.blobs))
@@ -126,12 +125,8 @@ class Transform:
             external_input=[*inputs, *weights],
             external_output=outputs,
         )
-        group.arg.extend(
-            [
-                *self._shape_info("input_", group.external_input),
-                make_argument("initializers", weights),
-            ]
-        )
+        group.arg.extend(self._shape_info("input_", group.external_input))
+        group.arg.append(make_argument("initializers", weights))
         batches = self.bounds.batched - unpadded(ops)
         nominal = (
             i
@@ -147,9 +142,9 @@ class Transform:
             "output_names": outputs,
             **self.settings,
             "nominal_batch_idx": next(nominal, 0),
-            **dict.fromkeys(
-                ["backend_id", "use_passed_output_shapes", "use_onnxifi_batch_size"], 0
-            ),
+            "backend_id": 0,
+            "use_passed_output_shapes": 0,
+            "use_onnxifi_batch_size": 0,
             "model_id": f"unnamed_{next(_unnamed_models)}" if model_id is None else model_id.s,
             "net_pos": str(index),
         }

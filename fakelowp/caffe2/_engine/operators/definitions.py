@@ -17,6 +17,7 @@ import numpy as np
 
 from fakelowp._messages import one_line
 from fakelowp.caffe2._engine.blobs import Blob, Message, Wrapped, describe, tensor_of
+from fakelowp.caffe2._engine.errors import NetError
 from fakelowp.graph.builders import Builder
 
 Tensor: TypeAlias = Annotated[Any, "tensor"]
@@ -58,9 +59,8 @@ class Definition:
 
     @cached_property
     def inputs(self) -> list[inspect.Parameter]:
-        return [
-            p for p in self._parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.VAR_POSITIONAL)
-        ]
+        positional = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
+        return [p for p in self._parameters if p.kind in positional]
 
     @cached_property
     def _keywords(self) -> dict[str, inspect.Parameter]:
@@ -76,14 +76,13 @@ class Definition:
             roles = ", ".join(p.name for p in self.inputs) or "none"
             raise ValueError(f"it has {len(op.input)} inputs, but takes: {roles}")
         if len(op.output) not in self.outputs:
-            raise ValueError(
-                f"it has {len(op.output)} outputs, but gives {' or '.join(map(str, self.outputs))}"
-            )
+            counts = " or ".join(map(str, self.outputs))
+            raise ValueError(f"it has {len(op.output)} outputs, but gives {counts}")
         if not self.in_place and (shared := set(op.input) & set(op.output)):
             raise ValueError(f"it cannot work in place on {min(shared)!r}; name a new output")
 
     def arguments(self, op: Message) -> dict[str, Any]:
-        """Those that the function names; any other is ignored."""
+        """Decodes the arguments that the function names, and ignores any other."""
         given: dict[str, Message] = {}
         for argument in op.arg if self._keywords else ():
             if given.setdefault(argument.name, argument) != argument:
@@ -134,31 +133,29 @@ def _kinds(blob: Blob) -> set[str]:
 def _decoded(argument: Message, annotation: Any) -> Any:
     kind = _without_none(annotation)
     field = _ARGUMENT_FIELDS[kind]
-    present = [
-        descriptor.name for descriptor, _ in argument.ListFields() if descriptor.name != "name"
-    ]
-    if field not in present and (present or len(field) == 1):
+    is_list = typing.get_origin(kind) is Sequence
+    present = [found.name for found, _ in argument.ListFields() if found.name != "name"]
+    if field not in present and (present or not is_list):
         raise ValueError(
             f"the argument {argument.name} must be in the field {field!r}, not in {present}"
         )
     value = getattr(argument, field)
-    return value.decode() if kind is str else value if len(field) == 1 else list(value)
+    if is_list:
+        return list(value)
+    return value.decode() if kind is str else value
 
 
 @contextmanager
 def blamed_on(op: Message, blobs: Sequence[Blob] = ()) -> Iterator[None]:
-    """Caffe2 reports every failure as a RuntimeError."""
+    """Names the operator in any failure, and makes that a RuntimeError, as Caffe2 does."""
     try:
         yield
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
-        inputs = [
-            f"{name!r}: {describe(blob)}" for name, blob in zip(op.input, blobs, strict=False)
-        ]
+        named = zip(op.input, blobs, strict=False)
+        inputs = [f"{name!r}: {describe(blob)}" for name, blob in named]
         listed = ", ".join(inputs or map(repr, op.input))
         written = ", ".join(map(repr, op.output))
-        raise RuntimeError(
-            f"operator {op.type}({listed}) -> {written}: {one_line(error)}"
-        ) from error
+        raise NetError(f"operator {op.type}({listed}) -> {written}: {one_line(error)}") from error
 
 
 DEFINITIONS: dict[str, Definition] = {}

@@ -26,10 +26,10 @@ def ints(*values: int) -> Value:
 
 
 def differ(a: Extents, b: Extents) -> bool:
-    """An unknown extent agrees with any."""
-    return len(a) != len(b) or any(
-        None not in pair and len(set(pair)) > 1 for pair in zip(a, b, strict=True)
-    )
+    """Whether two shapes are known to differ. An unknown extent agrees with any."""
+    if len(a) != len(b):
+        return True
+    return any(m != n and None not in (m, n) for m, n in zip(a, b, strict=True))
 
 
 def as_matrix(g: Builder, x: Value, axis: int) -> Value:
@@ -43,9 +43,8 @@ def on_rows(g: Builder, x: Value, axis: int, layer: Callable[[Value], Value]) ->
     if axis == 1:
         return y
     shape = g.op("Concat", g.op("Shape", x, end=axis), g.op("Shape", y, start=1), axis=0)
-    return g.op(
-        "Reshape", y, shape, allowzero=1, specs=[Spec(y.dtype, (*x.shape[:axis], y.shape[1]))]
-    )
+    spec = Spec(y.dtype, (*x.shape[:axis], y.shape[1]))
+    return g.op("Reshape", y, shape, allowzero=1, specs=[spec])
 
 
 @definition("FC")
@@ -96,9 +95,8 @@ def matmul(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Value:
-    return batch_matmul(
-        g, as_matrix(g, a, axis_a), as_matrix(g, b, axis_b), trans_a=trans_a, trans_b=trans_b
-    )
+    a, b = as_matrix(g, a, axis_a), as_matrix(g, b, axis_b)
+    return batch_matmul(g, a, b, trans_a=trans_a, trans_b=trans_b)
 
 
 def binary(
@@ -117,7 +115,7 @@ def binary(
     if axis_str and (axis != -1 or len(axis_str) != 1 or axis_str not in order):
         raise ValueError(f"axis_str must be one letter of {order!r}, and cannot be given with axis")
     if broadcast:
-        b = _laid_against(g, a, b, order.index(axis_str) if axis_str else axis)
+        b = _legacy_broadcast(g, a, b, order.index(axis_str) if axis_str else axis)
     elif axis != -1 or axis_str:
         raise ValueError("axis and axis_str need broadcast=1")
     if isinstance(g, Eager) and a.dtype == np.float64:  # No profile has float64 arithmetic.
@@ -125,8 +123,8 @@ def binary(
     return g.op(op_type, a, b)
 
 
-def _laid_against(g: Builder, a: Value, b: Value, axis: int) -> Value:
-    """Caffe2's legacy broadcasting."""
+def _legacy_broadcast(g: Builder, a: Value, b: Value, axis: int) -> Value:
+    """Reshapes b, so that NumPy's broadcasting lines it up with a's axes from `axis` on."""
     wide = [i for i, extent in enumerate(b.shape) if extent != 1]
     if not wide:
         return g.op("Squeeze", b)

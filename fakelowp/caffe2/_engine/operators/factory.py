@@ -9,6 +9,7 @@ from fakelowp._messages import unknown
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.caffe2._engine.blobs import Blob, Message
+from fakelowp.caffe2._engine.errors import NetError
 from fakelowp.caffe2._engine.flags import FLAGS
 from fakelowp.caffe2._engine.operators import convolution, fakes, fills  # noqa: F401
 from fakelowp.caffe2._engine.operators.definitions import DEFINITIONS, Definition, blamed_on
@@ -24,7 +25,7 @@ OPERATOR_TYPES = frozenset([*DEFINITIONS, "Onnxifi"])
 
 def definition_of(op: Message) -> Definition:
     if op.type not in DEFINITIONS:
-        raise RuntimeError(str(unknown("operator type", op.type, sorted(OPERATOR_TYPES))))
+        raise NetError(str(unknown("operator type", op.type, sorted(OPERATOR_TYPES))))
     with blamed_on(op):
         DEFINITIONS[op.type].check(op)
     return DEFINITIONS[op.type]

@@ -117,12 +117,12 @@ def _layer_norm_int8(
 def _pool(pooling: Pooling, g: Eager, *inputs: Any) -> Value:
     if inputs[0].dtype == np.float64:
         raise TypeError("a plain table must be float32 or float16")
-    return pool(
-        g.ctx,
-        *inputs,
-        pooling=pooling,
-        flush_subnormals=bool(FLAGS["caffe2_fbgemm_fake_fp16_clamp_denorms"]),
-    )  # type: ignore[misc]
+    flush = bool(FLAGS["caffe2_fbgemm_fake_fp16_clamp_denorms"])
+    return pool(g.ctx, *inputs, pooling=pooling, flush_subnormals=flush)  # type: ignore[misc]
+
+
+# The stock operator whose inputs and outputs each fake operator has.
+STOCK_TYPES: dict[str, str] = {}
 
 
 def _fake(
@@ -131,6 +131,7 @@ def _fake(
     function: Callable[..., Value] | None = None,
     profile: Literal["fp32", "nnpi", "nnpi-acc16"] = "nnpi",
 ) -> None:
+    STOCK_TYPES[name] = stock
     like = DEFINITIONS[stock]
     DEFINITIONS[name] = replace(
         like, function=function or like.function, profile=profile, kernels="reference", eager=True
@@ -185,7 +186,6 @@ _LOOK_UPS: list[tuple[str, str, Pooling, tuple[str, ...]]] = [
 for _table, _suffix, _pooling, _reducers in _LOOK_UPS:
     for _reducer in _reducers:
         _stock = f"SparseLengths{_reducer}{_table}"
-        _function = quantized.look_up(
-            _reducer, quantized.TABLE_BITS[_table], partial(_pool, _pooling)
-        )
+        _bits = quantized.TABLE_BITS[_table]
+        _function = quantized.look_up(_reducer, _bits, partial(_pool, _pooling))
         _fake(_stock + _suffix, _stock, _function, "fp32" if _pooling == "float32" else "nnpi")

@@ -95,9 +95,8 @@ def pack_weights(
     scale = np.asarray(np.maximum(scale, _SMALLEST_WEIGHT_SCALE))
     zero_point = np.asarray(np.rint(-low / scale).clip(0, 255) - 128, np.int32)
 
-    steps = g.ctx.float32(w) * (1 / g.ctx.float32(scale[..., None])) + g.ctx.float32(
-        zero_point[..., None]
-    )
+    inverse_scale = 1 / g.ctx.float32(scale[..., None])
+    steps = g.ctx.float32(w) * inverse_scale + g.ctx.float32(zero_point[..., None])
     codes = steps.apply("rint").values.clip(-128, 127).astype(np.int8)
     packed = Wrapped("packed int8 matrix", codes, scale, zero_point)
     if b is None:
@@ -105,14 +104,8 @@ def pack_weights(
     if in_scale is None:
         raise ValueError("quantising the bias needs the argument in_scale")
     unit = in_scale * g.ctx.float32(scale)
-    return [
-        packed,
-        int8_tensor(
-            g.op("CastLike", (g.ctx.float32(b) / unit).apply("rint").values, zero_point),
-            unit.values,
-            0,
-        ),
-    ]
+    bias_codes = g.op("CastLike", (g.ctx.float32(b) / unit).apply("rint").values, zero_point)
+    return [packed, int8_tensor(bias_codes, unit.values, 0)]
 
 
 def _quantize_rows(bits: int, g: Eager, x: Float) -> Value:
@@ -120,9 +113,8 @@ def _quantize_rows(bits: int, g: Eager, x: Float) -> Value:
 
 
 for _bits in 8, 4:
-    definition(f"FloatToFused{_bits}BitRowwiseQuantized", eager=True, kernels="reference")(
-        partial(_quantize_rows, _bits)
-    )
+    _name = f"FloatToFused{_bits}BitRowwiseQuantized"
+    definition(_name, eager=True, kernels="reference")(partial(_quantize_rows, _bits))
 
 
 def look_up(reducer: str, bits: int, pool: Callable[..., Value]) -> Callable[..., Value]:
@@ -150,6 +142,5 @@ def _pool(
 
 for _reducer in REDUCERS:
     for _table, _bits in TABLE_BITS.items():
-        definition(f"SparseLengths{_reducer}{_table}", always_lowered=_bits == 4)(
-            look_up(_reducer, _bits, _pool)
-        )
+        _name = f"SparseLengths{_reducer}{_table}"
+        definition(_name, always_lowered=_bits == 4)(look_up(_reducer, _bits, _pool))

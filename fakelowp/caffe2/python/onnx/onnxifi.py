@@ -45,7 +45,7 @@ def onnxifi_caffe2_net(
         rename_writes(net)
     positions, blocked = number_operators(net), set(() if block_list is None else block_list)
 
-    blobs, written, inputs = workspace._here().blobs, set[str](), set[str]()
+    blobs, written, inputs = workspace._current_workspace().blobs, set[str](), set[str]()
     for op in net.op:
         inputs.update(set(op.input) - written)
         written.update(op.output)

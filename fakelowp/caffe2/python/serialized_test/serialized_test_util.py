@@ -140,9 +140,8 @@ def _write_coverage(folder: Path) -> None:
             "",
             *(f"- {name}" for name in sorted(names)),
         ]
-    write_atomically(
-        folder.with_name("SerializedTestCoverage.md"), "\n".join([*lines, ""]).encode()
-    )
+    content = "\n".join([*lines, ""]).encode()
+    write_atomically(folder.with_name("SerializedTestCoverage.md"), content)
 
 
 def testWithArgs() -> None:
