@@ -43,7 +43,7 @@ class Finding:
         return ADVICE[self.cause]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As a one-node golden file: the baseline's inputs, and what the profile makes of them."""
+        """Writes a one-node golden file: the baseline's inputs, and the profile's outputs."""
         self._case().save(path)
 
     def __str__(self) -> str:
@@ -77,19 +77,18 @@ class Diff:
         return f"{found}: {self.title} misses the tolerance ({self.tolerance})"
 
     def to_html(self) -> str:
-        """One self-contained page."""
+        """The report as one self-contained page."""
         from fakelowp.debug.diff.html_report import to_html
 
         return to_html(self)
 
     def __str__(self) -> str:
-        lines = [
-            self.verdict,
-            *(f"{rank}. {f}\n   try: {f.advice}" for rank, f in enumerate(self.findings, 1)),
-        ]
-        lines += [
-            f"notes: {listing([f'{note.node!r} ({note.cause})' for note in self.notes])}"
-        ] * bool(self.notes)
+        lines = [self.verdict]
+        for rank, finding in enumerate(self.findings, 1):
+            lines.append(f"{rank}. {finding}\n   try: {finding.advice}")
+        if self.notes:
+            notes = [f"{note.node!r} ({note.cause})" for note in self.notes]
+            lines.append(f"notes: {listing(notes)}")
         return printable("\n".join([*lines, *self.remarks]))
 
     def to_json(self) -> str:

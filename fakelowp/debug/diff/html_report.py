@@ -18,7 +18,7 @@ def _text(value: object) -> str:
 
 
 class _Chart:
-    """Nodes in order along x, and a logarithmic y."""
+    """A chart with the nodes in order along x, and a logarithmic y."""
 
     def __init__(self, count: int, low: float, high: float) -> None:
         self._count, self._low, self._high = max(count, 1), math.log10(low), math.log10(high)
@@ -52,14 +52,8 @@ class _Chart:
 def _error_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
     chart, blamed = _Chart(len(rows), 1e-6, 10), {finding.node for finding in diff.findings}
     for style, is_blamed in ("own", False), ("bad", True):
-        chart.bars(
-            style,
-            (
-                (i, 0, row.own)
-                for i, row in enumerate(rows)
-                if row.own and (row.node in blamed) == is_blamed
-            ),
-        )
+        chosen = [(i, row) for i, row in enumerate(rows) if (row.node in blamed) == is_blamed]
+        chart.bars(style, [(i, 0, row.own) for i, row in chosen if row.own])
     points = " ".join(f"{chart.x(i)},{chart.y(row.accumulated)}" for i, row in enumerate(rows))
     chart.parts.append(f'<polyline class="accumulated" points="{points}"/>')
     return chart.svg("error along the graph")
@@ -68,26 +62,15 @@ def _error_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
 def _range_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
     format = diff.storage
     low = min([format.smallest_subnormal, *(row.smallest for row in rows if row.smallest)])
-    chart = _Chart(
-        len(rows),
-        max(low, format.smallest_subnormal / 1e6) / 3,
-        min(max([format.max, *(row.largest for row in rows)]), format.max * 1e6) * 3,
-    )
-    top = chart.y(format.max)
-    chart.parts.insert(
-        0,
-        f'<rect x="{_MARGIN}" y="{top}" width="{_WIDTH}" '
-        f'height="{chart.y(format.smallest_normal) - top:.1f}"/>',
-    )
+    high = max([format.max, *(row.largest for row in rows)])
+    low, high = max(low, format.smallest_subnormal / 1e6), min(high, format.max * 1e6)
+    chart = _Chart(len(rows), low / 3, high * 3)
+    top, bottom = chart.y(format.max), chart.y(format.smallest_normal)
+    normal_range = f'<rect x="{_MARGIN}" y="{top}" width="{_WIDTH}" height="{bottom - top:.1f}"/>'
+    chart.parts.insert(0, normal_range)
     for style, beyond in ("own", False), ("bad", True):
-        chart.bars(
-            style,
-            (
-                (i, row.smallest, row.largest)
-                for i, row in enumerate(rows)
-                if row.largest and (row.largest > format.max) == beyond
-            ),
-        )
+        chosen = [(i, row) for i, row in enumerate(rows) if (row.largest > format.max) == beyond]
+        chart.bars(style, [(i, row.smallest, row.largest) for i, row in chosen if row.largest])
     return chart.svg("magnitudes against the format's range")
 
 
@@ -101,45 +84,40 @@ def _cell(value: object) -> str:
     return f"<td>{_text(value)}</td>"
 
 
+def _heading(text: str) -> str:
+    style = "number" if text in _NUMERIC_COLUMNS else ""
+    return f'<th class="{style}"><button>{text}</button></th>'
+
+
 def _table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
-    head = "".join(
-        f'<th class="{"number" * (x in _NUMERIC_COLUMNS)}"><button>{x}</button></th>'
-        for x in headings
-    )
+    head = "".join(map(_heading, headings))
     body = "".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows)
     return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else ""
 
 
 def _findings(findings: Sequence[Finding]) -> str:
-    rows = (
-        (
-            f.node,
-            f.module or f.op_type,
-            f.cause,
-            f.values,
-            "" if f.effect is None else f.effect,
-            f.advice,
-        )
-        for f in findings
-    )
+    rows = []
+    for f in findings:
+        effect = "" if f.effect is None else f.effect
+        rows.append((f.node, f.module or f.op_type, f.cause, f.values, effect, f.advice))
     return _table(["node", "in", "cause", "values", "effect", "what to try"], rows)
 
 
 def to_html(diff: Diff) -> str:
     charted = [row for row in diff.nodes if row.own or row.accumulated] or diff.nodes
-    notes = (
-        f"<details><summary>Notes ({len(diff.notes)})</summary>{_findings(diff.notes)}</details>"
-    )
-    return Template((files(__package__) / "report.html").read_text(encoding="utf-8")).substitute(
+    findings = _findings(diff.findings)
+    if diff.notes:
+        summary = f"<summary>Notes ({len(diff.notes)})</summary>"
+        findings += f"<details>{summary}{_findings(diff.notes)}</details>"
+    headings = "#", "node", "type", "module", "accumulated", "own", "smallest", "largest"
+    page = Template((files(__package__) / "report.html").read_text(encoding="utf-8"))
+    return page.substitute(
         status="ok" if diff.ok else "failed",
         verdict=_text(diff.verdict),
         remarks="".join(f"<p>{_text(remark)}</p>" for remark in diff.remarks),
-        findings=_findings(diff.findings) + notes * bool(diff.notes),
+        findings=findings,
         errors=_error_chart(diff, charted),
         format=_text(diff.storage),
         ranges=_range_chart(diff, charted),
-        nodes=_table(
-            ["#", "node", "type", "module", "accumulated", "own", "smallest", "largest"],
-            ((i, *row) for i, row in enumerate(diff.nodes)),
-        ),
+        nodes=_table(headings, [(i, *row) for i, row in enumerate(diff.nodes)]),
     )
