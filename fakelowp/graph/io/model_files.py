@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from fakelowp._messages import one_line
@@ -33,7 +34,7 @@ def read_model(model: ModelLike) -> onnx.ModelProto:
     proto = model if isinstance(model, onnx.ModelProto) else _parse(Path(model))
     try:
         check_limits(proto)
-    except ValueError as error:
+    except ModelError as error:
         raise ModelError(f"{source_of(model)} is refused: {error}") from None
     for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(proto)):
         try:
@@ -42,10 +43,9 @@ def read_model(model: ModelLike) -> onnx.ModelProto:
                     "it is external data, and a ModelProto has no folder; pass the model's path"
                 )
             _read_external_data(tensor, Path(model))
-        except (ValueError, TypeError, OSError) as error:
-            raise ModelError(
-                f"the constant {tensor.name!r} cannot be read: {one_line(error)}"
-            ) from None
+        except (ValueError, TypeError, OSError, ir.serde.SerdeError) as error:
+            reason = one_line(error.__cause__ or error)
+            raise ModelError(f"the constant {tensor.name!r} cannot be read: {reason}") from None
     return proto
 
 
@@ -68,7 +68,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def advice_for(path: str | Path) -> str:
-    """For a file that holds no ONNX model."""
+    """What to tell the user about a file that holds no ONNX model."""
     return _OTHER_KINDS.get(Path(path).suffix.lower(), "download or export it again")
 
 
@@ -87,26 +87,36 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from (tensor.values, tensor.indices)
 
 
-def _read_external_data(tensor: onnx.TensorProto, model: Path) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = Path(entries.get("location", ""))
+def _data_file(location: Path, model: Path) -> Path:
+    """Resolves the location of external data, and refuses one outside the model's folder."""
     file = Path(os.path.realpath(model.parent / location))
     # In a download cache, the model and its data are both links into one other folder.
     folders = model.parent.resolve(), model.resolve().parent
-    if (
-        location.is_absolute()
-        or ".." in location.parts
-        or not any(map(file.is_relative_to, folders))
-    ):
+    inside = any(map(file.is_relative_to, folders))
+    if location.is_absolute() or ".." in location.parts or not inside:
         raise ModelError(f"its location, {str(location)!r}, leads out of the model's folder")
     if not file.is_file():
         raise ModelError(f"there is no file {str(location)!r} beside the model")
-    size, offset = file.stat().st_size, int(entries.get("offset", 0))
-    length = int(entries.get("length", size - offset))
+    return file
+
+
+def _read_external_data(tensor: onnx.TensorProto, model: Path) -> None:
+    """Has onnx-ir read the file that `_data_file` allows.
+
+    onnx-ir gets the resolved path and no base folder. With one it would apply its own path rule,
+    which refuses the links that download caches are made of, and any file with a hard link.
+    """
+    location = Path(onnx.external_data_helper.ExternalDataInfo(tensor).location)
+    file = _data_file(location, model)
+    for entry in tensor.external_data:
+        if entry.key == "location":
+            entry.value = str(file)
+    external = ir.serde.deserialize_tensor(tensor)
+    assert isinstance(external, ir.ExternalTensor)
+    size, offset = file.stat().st_size, external.offset or 0
+    length = max(external.length or 0, external.nbytes)
     if not 0 <= offset <= offset + length <= size:
         raise ModelError(f"{location} has {size:,} bytes, too few for {length:,} at {offset:,}")
-    with file.open("rb") as data:
-        data.seek(offset)
-        tensor.raw_data = data.read(length)
+    tensor.raw_data = external.tobytes()
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
