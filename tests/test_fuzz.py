@@ -6,7 +6,7 @@ The runs are seeded. For a longer one, pass `--fuzz 20000`.
 import hashlib
 import io
 import json
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -19,11 +19,12 @@ from hypothesis import strategies as st
 import fakelowp as fl
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
-from fakelowp.caffe2 import load_net, to_onnx
+from fakelowp.caffe2 import NetError, load_net, to_onnx
 from fakelowp.caffe2._engine.operators.definitions import DEFINITIONS
 from fakelowp.caffe2.python import workspace
 from fakelowp.caffe2.python.onnx.onnxifi import onnxifi_caffe2_net
 from fakelowp.cli.common.tensor_files import read_arrays
+from fakelowp.errors import FakelowpError, InputError, NodeError, ProfileError
 from fakelowp.testing import Golden, assert_same_bits
 from fakelowp.testing.golden import GoldenFileError
 
@@ -53,6 +54,19 @@ def fuzz(request):
     return lambda check: settings(max_examples=examples)(given(st.data())(check))()
 
 
+@contextmanager
+def may_refuse(*errors):
+    """Accepts only `errors`, and not one that merely reports a bug in an operator."""
+    try:
+        yield
+    except errors as error:
+        cause = error
+        while isinstance(cause, NodeError | NetError):
+            cause = cause.__cause__
+        if isinstance(cause, LookupError) and not isinstance(cause, np.exceptions.AxisError):
+            raise
+
+
 def damaged(data, content):
     content = bytearray(content)
     for _ in range(data.draw(st.integers(1, 3))):
@@ -78,7 +92,7 @@ def test_profiles(fuzz, tmp_path):
         path.write_bytes(damaged(data, content) if data.draw(st.integers(0, 3)) == 3 else content)
         try:
             profile = fl.get_profile(path)
-        except ValueError as error:
+        except ProfileError as error:
             assert "p.toml" in str(error)  # noqa: PT017
             return
         assert profile_from_toml(profile_to_toml(profile)) == profile
@@ -111,7 +125,7 @@ def test_golden_manifests_whose_checksum_is_right(fuzz, tmp_path, cli):
             assert cli("golden", "show", path)[0] == 2
             return
         assert cli("golden", "show", path)[0] in (0, 2)
-        with suppress(ValueError, TypeError):
+        with may_refuse(FakelowpError):
             loaded.check()
 
 
@@ -119,13 +133,14 @@ def test_golden_manifests_whose_checksum_is_right(fuzz, tmp_path, cli):
 def test_the_models_in_golden_files(fuzz, offloaded):
     case = Golden.record(MODEL, FEEDS)
     with pytest.warns(fl.HostFallbackWarning):
-        program = (fl.offload(MODEL), MODEL)[not offloaded].SerializeToString()
+        wrapped = fl.offload(MODEL)
+    program = (wrapped if offloaded else MODEL).SerializeToString()
 
     assert replace(case, program=program).check().ok
 
     @fuzz
     def _(data):
-        with suppress(ValueError, TypeError):
+        with may_refuse(FakelowpError):
             replace(case, program=damaged(data, program)).check()
 
 
@@ -168,7 +183,6 @@ def with_one_operator_changed(data, original):
 @pytest.mark.parametrize("suffix", [".pb", ".pbtxt"])
 def test_caffe2_nets(fuzz, suffix, tmp_path):
     shapes, paths = {"X": (1, 2, 3, 3)}, [tmp_path / f"{name}{suffix}" for name in "ab"]
-    refused = ValueError, RuntimeError, MemoryError
 
     def saved(message):
         text = text_format.MessageToString(message).encode()
@@ -188,10 +202,10 @@ def test_caffe2_nets(fuzz, suffix, tmp_path):
             contents[index] = saved(with_one_operator_changed(data, (PREDICT, INIT)[index]))
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content)
-        with suppress(*refused):
+        with may_refuse(FakelowpError, MemoryError):
             onnx.checker.check_model(to_onnx(*paths, shapes))
         for prepared in load_net, lambda path: onnxifi_caffe2_net(load_net(path), shapes):
-            with suppress(*refused):
+            with may_refuse(FakelowpError, MemoryError):
                 workspace.ResetWorkspace()
                 feed(X=normal(*shapes["X"]))
                 workspace.RunNetOnce(load_net(paths[1]))
@@ -224,5 +238,5 @@ def test_input_files(fuzz, name, content, tmp_path):
     @fuzz
     def _(data):
         (tmp_path / name).write_bytes(damaged(data, content))
-        with suppress(ValueError):
+        with may_refuse(InputError):
             assert all(isinstance(x, np.ndarray) for x in read_arrays(tmp_path / name).values())

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from fakelowp._types import Array
+from fakelowp.errors import FakelowpError
 
 SUFFIX = ".golden"
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ _DTYPES = {name: np.dtype(name) for name in _NUMPY_DTYPES} | {
 Sections = Mapping[str, Mapping[str, Array]]
 
 
-class GoldenFileError(ValueError):
+class GoldenFileError(FakelowpError, ValueError):
     """A file that is not a whole golden file which this release can read."""
 
 
@@ -52,9 +53,8 @@ def encode(fields: Mapping[str, Any], sections: Sections) -> bytes:
                 raise TypeError(
                     f"{name!r} has dtype {x.dtype}; a golden file holds only numeric arrays"
                 )
-            entries.append(
-                {"section": section, "name": name, "dtype": x.dtype.name, "shape": x.shape}
-            )
+            entry = {"section": section, "name": name, "dtype": x.dtype.name, "shape": x.shape}
+            entries.append(entry)
             parts.append(x.astype(_DTYPES[x.dtype.name], copy=False).tobytes())
     payload = b"".join(parts)
     manifest = {
@@ -69,10 +69,8 @@ def encode(fields: Mapping[str, Any], sections: Sections) -> bytes:
 
 
 def _check_sizes(manifest: int, payload: int) -> None:
-    for part, size, limit in (
-        ("manifest", manifest, MAX_MANIFEST_BYTES),
-        ("arrays", payload, MAX_PAYLOAD_BYTES),
-    ):
+    parts = ("manifest", manifest, MAX_MANIFEST_BYTES), ("arrays", payload, MAX_PAYLOAD_BYTES)
+    for part, size, limit in parts:
         if size > limit:
             raise GoldenFileError(
                 f"its {part} would take {size:,} bytes or more; the limit is {limit:,}"
@@ -121,7 +119,17 @@ def _read_manifest(file: BinaryIO) -> dict[str, Any]:
         raise GoldenFileError(
             "it is truncated or altered: its manifest does not match its checksum"
         )
+    _check_field_types(manifest)
     return manifest
+
+
+def _check_field_types(manifest: Mapping[str, Any]) -> None:
+    """Checks the fields that loading passes on unread, and that would fail only in a replay."""
+    if not isinstance(manifest.get("profile"), str | None):
+        raise GoldenFileError("its manifest is damaged: the profile is not text")
+    kept = manifest.get("settings", {}).get("keep_fp32", [])
+    if not isinstance(kept, list) or not all(isinstance(name, str) for name in kept):
+        raise GoldenFileError("its manifest is damaged: keep_fp32 is not a list of names")
 
 
 def _dtype_and_size(entry: Mapping[str, Any]) -> tuple[np.dtype[Any], int]:
