@@ -1,6 +1,7 @@
-"""The array functions, and the nnpi profile on ONNX, against the fake operators."""
+"""The array functions, and the nnpi profile on ONNX, against independent formulas."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,82 +9,58 @@ import torch
 
 import fakelowp as fl
 from fakelowp import ops
-from fakelowp.caffe2.python.workspace import Int8Tensor
 from fakelowp.testing import assert_same_bits
 
-from support.caffe2 import run
+from support import nnpi_formulas as nnpi
 from support.models import normal, parse
 
 X, W, V, U = 3 * normal(40, 6), normal(6, 6), normal(6), abs(normal(6, seed=1))
-CODES = ops.quantize(X, 0.1, 99)
-BAGS = np.array([3, 0, 3, 7]), np.int32([3, 0, 1])
-TABLE = ops.quantize_rowwise(X)
-Q = {"Y_scale": 0.1, "Y_zero_point": 99}
-
-
-def data(result):
-    return (
-        result.data
-        if isinstance(result, Int8Tensor)
-        else result[0]
-        if isinstance(result, list)
-        else result
-    )
+CODES = nnpi.quantize(X, 0.1, 99)
+BAGS = np.array([3, 0, 3, 7]), np.int32([3, 1])
+TABLE = torch.ops.quantized.embedding_bag_byte_prepack(torch.from_numpy(X)).numpy()
 
 
 @pytest.mark.parametrize(
-    ("function", "inputs", "options", "fake"),
+    ("function", "inputs", "options", "formula"),
     [
-        (ops.linear, (X, W, V), {}, lambda: run("Fp16FCAcc32NNPI", X, W, V)),
-        (ops.linear, (X, W, V), {"profile": "nnpi-acc16"}, lambda: run("Fp16FCAcc16NNPI", X, W, V)),
-        (ops.div, (X, V), {}, lambda: run("DivFakeFp16", X, V)),
-        (ops.swish, (X,), {}, lambda: run("SwishFakeFp16NNPI", X)),
-        (ops.logit, (X,), {"eps": 0.01}, lambda: run("LogitFakeFp16NNPI", X, eps=0.01)),
-        (ops.layer_norm, (X, V, U), {}, lambda: run("LayerNormFakeFP16NNPI", X, V, U, outputs=3)),
-        (
-            ops.batch_norm,
-            (X, V, U, -V, -U),
-            {},
-            lambda: run("SpatialBNFakeFp16NNPI", X, -V, -U, V, U, is_test=1),
-        ),
+        (ops.linear, (X, W, V), {}, nnpi.fc32),
+        (ops.linear, (X, W, V), {"profile": "nnpi-acc16"}, nnpi.fc16),
+        (ops.div, (X, V), {}, partial(nnpi.binary, np.divide)),
+        (ops.swish, (X,), {}, nnpi.swish),
+        (ops.logit, (X,), {"eps": 0.01}, partial(nnpi.logit, eps=0.01)),
+        (ops.layer_norm, (X, V, U), {}, nnpi.layer_norm),
+        (ops.batch_norm, (X, V, U, -V, -U), {}, lambda *_: nnpi.batch_norm(X, -V, -U, V, U)),
         (
             ops.embedding_bag,
             (TABLE, *BAGS),
             {"bits": 8},
-            lambda: run("SparseLengthsSumFused8BitRowwiseFakeFP16NNPI", TABLE, *BAGS),
+            partial(nnpi.look_up, "Sum", 8, "FakeFP16NNPI"),
         ),
         (
             ops.embedding_bag,
             (X, *BAGS),
             {"mode": "mean", "arithmetic": "fp32_sum"},
-            lambda: run("SparseLengthsMeanFakeFP16", X, *BAGS),
+            partial(nnpi.look_up, "Mean", 32, "FakeFP16"),
         ),
-        (ops.quantize, (X, 0.1, 99), {}, lambda: run("Int8QuantizeNNPI", X, **Q)),
-        (
-            ops.dequantize,
-            (CODES, 0.1, 99),
-            {},
-            lambda: run("Int8DequantizeNNPI", Int8Tensor(CODES, 0.1, 99)),
-        ),
-        (
-            ops.quantized_linear,
-            ((CODES, 0.1, 99), (CODES[:6], 0.01, 99), V, 0.1, 99),
-            {},
-            lambda: run(
-                "Int8FCFakeAcc32NNPI",
-                Int8Tensor(CODES, 0.1, 99),
-                Int8Tensor(CODES[:6], 0.01, 99),
-                V,
-                **Q,
-            ),
-        ),
+        (ops.quantize, (X, 0.1, 99), {}, nnpi.quantize),
+        (ops.dequantize, (CODES, 0.1, 99), {}, lambda *q: nnpi.dequantize(q)),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_array_functions(function, inputs, options, fake, backend):
-    assert_same_bits(
-        function(*inputs, **{"profile": "nnpi", "backend": backend} | options), data(fake())
-    )
+def test_array_functions(function, inputs, options, formula, backend):
+    found = function(*inputs, **{"profile": "nnpi", "backend": backend} | options)
+    with np.errstate(all="ignore"):
+        assert_same_bits(found, formula(*inputs))
+
+
+def test_quantized_linear_is_exact_where_the_scales_are_powers_of_two(backend):
+    x, w = CODES.astype(int) - 99, CODES[:6].astype(int) - 90
+    bias = np.arange(-300, 300, 100)
+    inputs = (CODES, 2**-3, 99), (CODES[:6], 2**-5, 90), np.float32(bias / 256)
+    found = ops.quantized_linear(*inputs, 2**-2, 120, profile="nnpi", backend=backend)
+    sums = x @ w.T + bias
+    assert (sums % 64 == 32).any()  # Ties, which go up.
+    assert_same_bits(found, np.clip((sums + 32) // 64 + 120, 0, 255))
 
 
 def test_tensors_and_other_profiles():
@@ -108,38 +85,28 @@ def model(body, outputs="y"):
 
 
 TANH_QUANTIZED = "t = Tanh(x) y = QuantizeLinear(t, fine, z)"
+SWISH_QUANTIZED = """
+    q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+    h = Swish(d) y = QuantizeLinear(h, fine, z)
+"""
 
 
 @pytest.mark.parametrize(
-    ("body", "fake"),
+    ("body", "formula"),
     [
-        ("y = Gemm<transB = 1>(x, w, v)", lambda: run("Fp16FCAcc32NNPI", X, W, V)),
-        ("y = Sigmoid(x)", lambda: run("SigmoidFakeFp16NNPI", X)),
-        ("y = Sum(x, x, x)", lambda: run("SumFakeFp16", X, X, X)),
-        (
-            "y = LayerNormalization(x, v, u)",
-            lambda: run("LayerNormFakeFP16NNPI", X, V, U, outputs=3),
-        ),
-        (
-            "y = BatchNormalization(x, v, v, v, u)",
-            lambda: run("SpatialBNFakeFp16NNPI", X, V, V, V, U, is_test=1),
-        ),
-        ("y = QuantizeLinear(x, s, z)", lambda: run("Int8QuantizeNNPI", X, **Q)),
-        (TANH_QUANTIZED, lambda: run("TanhQuantFakeFp16NNPI", X, Y_scale=0.004, Y_zero_point=99)),
-        (
-            "q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s,"
-            " z) h = Swish(d) y = QuantizeLinear(h, fine, z)",
-            lambda: run(
-                "SwishFakeInt8NNPI", run("Int8QuantizeNNPI", X, **Q), Y_scale=0.004, Y_zero_point=99
-            ),
-        ),
+        ("y = Gemm<transB = 1>(x, w, v)", lambda: nnpi.fc32(X, W, V)),
+        ("y = Sigmoid(x)", lambda: nnpi.sigmoid(X)),
+        ("y = Sum(x, x, x)", lambda: nnpi.total(X, X, X)),
+        ("y = LayerNormalization(x, v, u)", lambda: nnpi.layer_norm(X, V, U)),
+        ("y = BatchNormalization(x, v, v, v, u)", lambda: nnpi.batch_norm(X, V, V, V, U)),
+        ("y = QuantizeLinear(x, s, z)", lambda: CODES),
+        (TANH_QUANTIZED, lambda: nnpi.tanh_int8(X, 0.004, 99)),
+        (SWISH_QUANTIZED, lambda: nnpi.swish_int8((CODES, 0.1, 99), 0.004, 99)),
     ],
 )
-def test_the_profile_on_onnx(body, fake, backend):
-    assert_same_bits(
-        fl.Session(model(body), profile="nnpi", backend=backend).run(None, {"x": X})[0],
-        data(fake()),
-    )
+def test_the_profile_on_onnx(body, formula, backend):
+    session = fl.Session(model(body), profile="nnpi", backend=backend)
+    assert_same_bits(session.run(None, {"x": X})[0], formula())
 
 
 def test_a_fusion_needs_the_profile_to_name_it_and_a_private_intermediate():

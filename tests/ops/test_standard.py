@@ -2,13 +2,15 @@
 
 import re
 import warnings
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx
 import pytest
 
 import fakelowp as fl
+from fakelowp.kernels import native
+from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.catalog import OPERATORS
 from fakelowp.testing import assert_same_bits
 from fakelowp.testing.generate.cases import operator_names
@@ -32,10 +34,39 @@ def test_every_operator_is_in_the_sweep():
     assert set(operator_names()) == {name for _, name in OPERATORS}
 
 
-@pytest.mark.parametrize("profile", ["fp32", "fp16-acc32", "bf16-acc16", "nnpi"])
-def test_native_matches_reference(profile):
-    result = fl.verify(profile=profile, examples=8, seed=1)
-    assert {row.status for row in result.rows} == {"passed"}, result
+@pytest.fixture
+def native_calls(monkeypatch):
+    """A list that grows with each call of a native kernel."""
+    calls = []
+
+    def spy(name, kernel, *arguments, **options):
+        calls.append(name)
+        return kernel(*arguments, **options)
+
+    for name in vars(Kernels):
+        if not name.startswith("_"):
+            monkeypatch.setattr(native, name, partial(spy, name, getattr(native, name)))
+    return calls
+
+
+def sweep(name, profile):
+    result = fl.verify(profile=profile, operators=[name], examples=8, seed=1)
+    assert [row.status for row in result.rows] == ["passed"], result
+
+
+@pytest.mark.parametrize("name", operator_names())
+def test_native_matches_reference(name, native_calls):
+    for profile in "fp32", "fp16-acc32", "bf16-acc16", "nnpi":
+        sweep(name, profile)
+    if not native_calls:
+        pytest.skip("it calls no kernel, so both backends run the same code")
+
+
+def test_kernel_calls_are_observed(native_calls):
+    sweep("Transpose", "fp16-acc32")
+    assert not native_calls
+    sweep("MatMul", "fp16-acc32")
+    assert "dot" in native_calls
 
 
 def test_reference_matches_onnxruntime():
@@ -82,9 +113,8 @@ def test_onnx_node_tests():
 
 
 def run(text, backend="native", profile="fp16-acc32", **feeds):
-    return fl.Session(parse(text), profile=profile, backend=backend, strict=True).run(None, feeds)[
-        0
-    ]
+    session = fl.Session(parse(text), profile=profile, backend=backend, strict=True)
+    return session.run(None, feeds)[0]
 
 
 @pytest.mark.parametrize(
