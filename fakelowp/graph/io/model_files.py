@@ -108,6 +108,8 @@ def _read_external_data(tensor: onnx.TensorProto, model: Path) -> None:
     """
     location = Path(onnx.external_data_helper.ExternalDataInfo(tensor).location)
     file = _data_file(location, model)
+    if tensor.data_type not in set(ir.DataType) or min(tensor.dims, default=0) < 0:
+        raise ModelError(f"it has the data type {tensor.data_type} and the shape {tensor.dims}")
     for entry in tensor.external_data:
         if entry.key == "location":
             entry.value = str(file)
