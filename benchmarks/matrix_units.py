@@ -1,4 +1,4 @@
-"""fl.mma at 512³."""
+"""fl.mma at 512³, and the units against a language model's packed weights."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,7 +7,9 @@ import numpy as np
 
 import fakelowp as fl
 from benchmarks.harness import Race, normal
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.devices.gpus import ROWS
+from fakelowp.kernels import native
 
 SIZE = 512
 TARGETS = {
@@ -15,6 +17,10 @@ TARGETS = {
     **{f"ampere {name} to fp32": 6 for name in ("fp16", "bf16")},
     "cdna3 fp16 to fp32": 12,
 }
+
+# SmolLM2-135M's weights, as K by N. Together they are too large for any cache.
+LAYER = [(576, 576), (576, 192), (576, 192), (576, 576), (576, 1536), (576, 1536), (1536, 576)]
+MODEL = [*LAYER * 30, (576, 49152)]
 
 
 def mmasim(a: np.ndarray, b: np.ndarray) -> Callable[[], object]:
@@ -33,6 +39,30 @@ def mmasim(a: np.ndarray, b: np.ndarray) -> Callable[[], object]:
         return c
 
     return run
+
+
+def through(product: Callable, inputs: dict[int, np.ndarray], weights: list) -> None:
+    for w in weights:
+        product(inputs[w.shape[0]], w)
+
+
+def packed_weights() -> Iterator[Race]:
+    rng = np.random.default_rng(0)
+    weights = [rng.standard_normal(shape, np.float32) / 16 for shape in MODEL]
+    for format in "bf16", "fp16":
+        read = Conversion(fl.matrix_unit("hopper", format).input)
+        packed = [native.pack(w, read) for w in weights]
+        for arch, rows in ("hopper", 1), ("ampere", 1), ("hopper", 4), ("hopper", 8):
+            unit = fl.matrix_unit(arch, format)
+            dot = partial(native.dot, c=None, unit=unit, read=(read, read), write=TO_FP32)
+            inputs = {k: normal(rows, k) for k, _ in LAYER}
+            yield Race(
+                f"{arch} {format}, {rows} x packed weights of 135M",
+                partial(through, dot, inputs, packed),
+                "NumPy float32",
+                partial(through, np.matmul, inputs, weights),
+                1.2 if rows == 1 else None,
+            )
 
 
 def races() -> Iterator[Race]:
@@ -70,3 +100,4 @@ def races() -> Iterator[Race]:
         "mmasim",
         mmasim(a, b),
     )
+    yield from packed_weights()

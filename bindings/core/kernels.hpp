@@ -31,6 +31,7 @@ struct Packed {
   Index columns;
   Encoding encoding;  // The narrowest that holds the rounded values.
   Buffer panels;
+  bool moderate = false;  // No value is a float32 subnormal, non-finite, or 2^32 and beyond.
 };
 
 struct DotCall {

@@ -1,57 +1,64 @@
 // AMD's units: CDNA3's lanes, CDNA1's exact sum, and CDNA2's pairwise sum.
-#include "kernels/blocks.hpp"
+#include <array>
+
+#include "kernels/strips.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
-template <int kUnitLanes>
-struct LaneStep {
-  static constexpr int kBits = 24;
-  explicit LaneStep(const MatrixUnit& unit) : count(unit.block / kUnitLanes) {}
+constexpr int kBits = 24;       // CDNA3 aligns a term to so many bits below an exponent,
+constexpr int kGuardBits = 8;   // and the sum of the products to so many more.
+constexpr int kFarthestC = 25;  // With two lanes, a c that lies further below is dropped.
 
-  // A lane's sum, in steps of 2^(weight - kBits).
-  FAKELOWP_INLINE void lane_sums(const Slab& slab, int lane, RowOfInts& weights,
+// The i-th product of a lane.
+template <int kUnitLanes>
+struct InLane {
+  int lane;
+  constexpr int operator()(int i) const { return i * kUnitLanes + lane; }
+};
+
+// In float64, for any values.
+template <int kUnitLanes>
+struct GeneralLaneStep {
+  explicit GeneralLaneStep(const MatrixUnit& unit) : count(unit.block / kUnitLanes) {}
+
+  // A lane's sum, in steps of 2^(exponent - kBits).
+  FAKELOWP_INLINE void lane_sums(const Slab& slab, int lane, RowOfInts& exponents,
                                  Wide (&sums)[kTileVectors]) const {
-    const auto order = [lane](int i) { return i * kUnitLanes + lane; };
-    slab.largest_weights(count, order, weights);
-    Row scales;
-    RowOfInts steps;
-    for (int j = 0; j < kTileVectors; ++j)
-      scales[j] = float_power(kBits - at_least(weights[j], splat<I32>(kLowestQuick)));
-    slab.quick_sums(count, order, scales, steps);
+    const InLane<kUnitLanes> order{lane};
+    slab.largest_exponents(count, order, exponents);
     for (int j = 0; j < kTileVectors; ++j) {
-      const bool hard = any(outside_quick_range(weights[j]) & (weights[j] > kNoTerm));
-      weights[j] = tamed(weights[j]);
-      sums[j] = widen(steps[j]);
-      if (hard) [[unlikely]] {
-        sums[j] = Wide{};
-        for (int i = 0; i < count; ++i) {
-          const Wide product = each([](F64 p) { return abs(p) >= 0x1p128 ? p * kInfinity : p; },
-                                    slab.product(order(i), j));
-          sums[j] = sums[j] + trunc(product * double_power(kBits - weights[j]));
-        }
+      exponents[j] = clamp_exponent(exponents[j]);
+      sums[j] = Wide{};
+      for (int i = 0; i < count; ++i) {
+        const Wide product = each([](F64 p) { return abs(p) >= 0x1p128 ? p * kInfinity : p; },
+                                  slab.product(order(i), j));
+        sums[j] = sums[j] + trunc(product * double_power(kBits - exponents[j]));
       }
     }
   }
 
   FAKELOWP_INLINE void operator()(const Slab& slab, Row& accumulators) const {
-    RowOfInts weights[kUnitLanes];
+    RowOfInts exponents[kUnitLanes];
     Wide sums[kUnitLanes][kTileVectors];
-    for (int lane = 0; lane < kUnitLanes; ++lane) lane_sums(slab, lane, weights[lane], sums[lane]);
+    for (int lane = 0; lane < kUnitLanes; ++lane)
+      lane_sums(slab, lane, exponents[lane], sums[lane]);
     for (int j = 0; j < kTileVectors; ++j) {
-      I32 top = weights[0][j];
+      I32 top = exponents[0][j];
       Wide steps = sums[0][j];
       if constexpr (kUnitLanes == 2) {
-        top = at_least(top, weights[1][j]);
-        steps = floor(steps * double_power(weights[0][j] - top)) +
-                floor(sums[1][j] * double_power(weights[1][j] - top));
+        top = at_least(top, exponents[1][j]);
+        steps = floor(steps * double_power(exponents[0][j] - top)) +
+                floor(sums[1][j] * double_power(exponents[1][j] - top));
       }
       F32 c = accumulators[j];
-      const I32 own = at_least(exponent_of(c), splat<I32>(-126)), e = at_least(top, own);
-      if constexpr (kUnitLanes == 2) c = ((own < e - 25) & (own < 128)) ? F32{} : c;
-      const Wide fine_steps = floor(steps * double_power(top - e + 8)) +
-                              floor(widen(c) * double_power(kBits - e)) * splat<F64>(256);
-      accumulators[j] = to_float(each(down_to_32_bits, fine_steps * double_power(e - 32)));
+      const I32 own = at_least(raw_exponent(c), splat<I32>(-126)), e = at_least(top, own);
+      if constexpr (kUnitLanes == 2) c = ((own < e - kFarthestC) & (own < 128)) ? F32{} : c;
+      const Wide fine_steps =
+          floor(steps * double_power(top - e + kGuardBits)) +
+          floor(widen(c) * double_power(kBits - e)) * splat<F64>(1 << kGuardBits);
+      accumulators[j] =
+          to_float(each(down_to_32_bits, fine_steps * double_power(e - kBits - kGuardBits)));
     }
   }
 
@@ -62,6 +69,102 @@ struct LaneStep {
   }
 
   int count;
+};
+
+// In float32 and int32. The products are summed as in nvidia.cpp; an arithmetic shift then rounds
+// down, and one float32 addition of two exact halves rounds to nearest.
+template <int kCount, int kUnitLanes>
+class LaneStep {
+ public:
+  static constexpr int kBlock = kCount;
+  static constexpr std::uint64_t kFloatState = kDefaultFloatState;
+  // Rounding down feels the faintest product, so only a zero product may have code 0.
+  static constexpr float kSmallestA = power_of_two<float>(1 - kProductBias + 126);
+  using Largest = std::array<U8, kUnitLanes>;
+  using General = GeneralLaneStep<kUnitLanes>;
+
+  explicit LaneStep(const MatrixUnit&) {}
+
+  FAKELOWP_INLINE Largest largest(LiftedRow a, const DecodedBlock<kBlock>& b) const {
+    Largest codes;
+#pragma GCC unroll 2
+    for (int lane = 0; lane < kUnitLanes; ++lane)
+      codes[lane] = largest_codes<kCount / kUnitLanes>(a, b, InLane<kUnitLanes>{lane}, U8{});
+    return codes;
+  }
+
+  FAKELOWP_INLINE bool add(LiftedRow a, const DecodedBlock<kBlock>& b, const Largest& largest,
+                           StripRow& sums) const {
+    // Code 0 wraps around, and so passes.
+    const U8 lowest = at_most(largest.front() - 1, largest.back() - 1);
+    if (any_byte(lowest < splat<U8>(kLowestExponent + kProductBias - 1))) [[unlikely]]
+      return false;
+
+    I32 tops[kUnitLanes][kStripVectors];
+    U32 steps[kUnitLanes][kStripVectors];
+#pragma GCC unroll 2
+    for (int lane = 0; lane < kUnitLanes; ++lane) {
+      const U8 codes = at_least(largest[lane], splat<U8>(kNoProducts + kProductBias));
+      StripRow scales;
+#pragma GCC unroll 4
+      for (int j = 0; j < kStripVectors; ++j) {
+        tops[lane][j] = powers_of(codes, j);
+        scales[j] = scale_for(tops[lane][j]);
+      }
+      sum_steps<kCount / kUnitLanes>(a, b, InLane<kUnitLanes>{lane}, scales, steps[lane]);
+    }
+#pragma GCC unroll 4
+    for (int j = 0; j < kStripVectors; ++j) {
+      I32 top = tops[0][j], total = (I32)steps[0][j];
+      if constexpr (kUnitLanes == 2) {
+        top = at_least(top, tops[1][j]);
+        total = shifted_down(total, distance(top, tops[0][j])) +
+                shifted_down((I32)steps[1][j], distance(top, tops[1][j]));
+      }
+      sums[j] = add_c(total, top, sums[j]);
+    }
+    return true;
+  }
+
+ private:
+  // From here up, the finest step is a normal float32, and a subnormal c cannot set the exponent.
+  static constexpr int kLowestExponent = -126 + kBits + kGuardBits;
+  static constexpr int kNoProducts = -149;  // Low enough to leave any c as it is.
+  static constexpr int kLongestShift = 31, kGuardMask = (1 << kGuardBits) - 1;
+
+  static FAKELOWP_INLINE F32 scale_for(I32 power) {
+    return quotient((I32)splat(1 << kBits), power);
+  }
+  static FAKELOWP_INLINE I32 distance(I32 power, I32 lower) {
+    return (power - lower) >> kMantissaBits;
+  }
+  static FAKELOWP_INLINE I32 shifted_down(I32 x, I32 bits) {
+    return x >> at_most(bits, splat<I32>(kLongestShift));
+  }
+
+  static FAKELOWP_INLINE F32 add_c(I32 products, I32 top, F32 accumulator) {
+    const I32 own = power_below(accumulator), power = at_least(top, own);
+    I32 ignored = own == kNonFinitePower;
+    if constexpr (kUnitLanes == 2) ignored |= distance(power, own) > kFarthestC;
+    const F32 c = (F32)((I32)accumulator & ~ignored);
+    const F32 step = quotient(power, (I32)splat(1 << kBits));
+
+    // The sum is `whole` steps, and `guard` 256ths of one.
+    const I32 inward = to_int(c * scale_for(power)), down = distance(power, top);
+    const I32 whole = shifted_down(products, down) + inward + (to_float(inward) * step > c);
+    const I32 up = at_least(kGuardBits - down, I32{});
+    I32 guard =
+        shifted_down((I32)((U32)products << (U32)up), up - (kGuardBits - down)) & kGuardMask;
+
+    // Only 32 bits are kept, so each bit of `whole` beyond 24 costs a guard bit.
+    const I32 beyond = ((whole ^ (whole >> kLongestShift)) >> (kBits - 1)) | 1;
+    guard &= -to_int((F32)power_below(to_float(beyond)));
+
+    const F32 low =
+        to_float(((whole & kGuardMask) << kGuardBits) | guard) * (1.0f / (1 << kGuardBits));
+    const F32 sum = (to_float(whole & ~kGuardMask) + low) * step;
+    return own == kNonFinitePower ? accumulator : sum;
+  }
 };
 
 struct ExactStep {
@@ -164,7 +267,12 @@ Advance choose_amd(const MatrixUnit& unit) {
     return unit.block == 4 ? advance_by_blocks<PairwiseStep<4>>
                            : advance_by_blocks<PairwiseStep<0>>;
   }
-  return unit.lanes == 2 ? advance_by_blocks<LaneStep<2>> : advance_by_blocks<LaneStep<1>>;
+  if (unit.lanes == 2)
+    return unit.block == 16 ? advance_by_strips<LaneStep<16, 2>>
+                            : advance_by_blocks<GeneralLaneStep<2>>;
+  if (unit.block == 4) return advance_by_strips<LaneStep<4, 1>>;
+  return unit.block == 8 ? advance_by_strips<LaneStep<8, 1>>
+                         : advance_by_blocks<GeneralLaneStep<1>>;
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

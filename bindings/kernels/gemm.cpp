@@ -32,6 +32,7 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
   block.a = block_a;
   block.spare = reinterpret_cast<std::int32_t*>(block_b + (kBlockDepth + 1) * kBlockColumns);
   block.out_stride = call.columns;
+  block.first_column = columns.begin;
   block.columns = columns.end - columns.begin;
   if (call.scale_b)
     block.scale_b = {call.scale_b + item * call.runs * call.columns + columns.begin, call.columns,
@@ -44,7 +45,7 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
     block.from_zero = k == 0 && !call.accumulate;
     block.write = k + stride >= call.depth ? &write : nullptr;
     if (call.packed) {
-      unpack(*call.packed, columns.begin, block_b, block);
+      if (!reads_packed(call)) unpack(*call.packed, columns.begin, block_b, block);
     } else {
       block.panel_stride = (block.depth + 1) * kPanelColumns;
       block.b = block_b;
@@ -94,8 +95,11 @@ void dot(const DotCall& call) {
   if (is_thin(call)) return thin_dot(call);
 
   // Strips of equal width; rows are split only to occupy threads, as each part packs B again.
+  // Weights that are read in place need no room, and wider strips prepare A less often.
+  const Index widest = kBlockColumns * (reads_packed(call) && num_threads() == 1 ? 8 : 1);
   const Index width =
-      round_up(ceil_div(call.columns, ceil_div(call.columns, kBlockColumns)), kPanelColumns);
+      round_up(ceil_div(call.columns, ceil_div(call.columns, widest)),
+               std::holds_alternative<Chain>(call.unit) ? kPanelColumns : kStripColumns);
   const Index strips = ceil_div(call.columns, width);
   const Index depth = std::clamp<Index>(call.depth, 1, kProductsPerTask);
   const Index wanted = num_threads() == 1 ? 1 : num_threads() * kTasksPerThread;

@@ -11,6 +11,10 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 constexpr Index kPanelColumns = kTileVectors * kLanes;
 
+// The matrix units' quick steps take a strip of as many columns as a vector has bytes.
+constexpr int kStripVectors = 4;
+constexpr Index kStripColumns = kStripVectors * kLanes;
+
 // A tile's rows of A stay in L1 while a block of B streams from L2.
 constexpr Index kBlockDepth = 512;
 constexpr Index kBlockRows = 48;
@@ -33,7 +37,8 @@ struct Block {
   const Narrower* write;  // Null until the last block of k.
   std::int32_t* spare;    // As large as `a`.
   Index first_k;
-  Matrix scale_a;  // These two start at k = 0.
+  Index first_column;  // Of `b`, in the whole operand.
+  Matrix scale_a;      // These two start at k = 0.
   Matrix scale_b;
 
   // The part that starts at a row and at a panel's first column.
@@ -44,6 +49,7 @@ struct Block {
     part.out += row * out_stride + column;
     part.scale_a = scale_a.at(row, 0);
     part.scale_b = scale_b.at(0, column);
+    part.first_column += column;
     part.rows -= row;
     part.columns -= column;
     return part;
@@ -66,6 +72,9 @@ using Advance = void (*)(const DotCall&, const Block&);
 Advance choose_chain(const DotCall& call);
 Advance choose_nvidia(const MatrixUnit& unit);
 Advance choose_amd(const MatrixUnit& unit);
+
+// Whether the unit takes B from `call.packed` itself, and needs no `Block::b`.
+bool reads_packed(const DotCall& call);
 
 // With so few rows, copying B into blocks would cost more than the products.
 bool is_thin(const DotCall& call);

@@ -1,10 +1,39 @@
-// NVIDIA's units: align a block's terms to the largest, truncate each, and add.
-#include "kernels/blocks.hpp"
-#include "kernels/half_bits.hpp"
+// NVIDIA's units, quickly: in float32 and int32, with exponents in bytes.
+//
+// For each block, the unit finds E, the largest of its floor, of e(c) and of each e(a) + e(b). It
+// truncates c and each product to whole steps of 2^(E - F), adds them, and rounds the sum. Here a
+// term is int(a * b * 2^(F - E)). That is exact if operands are below 2^32 and c starts below 2^64:
+//
+// 1. Operands have at most 12 significant bits, so float32 holds a product unless it underflows.
+// 2. A and c are first lifted: multiplied by 2^52. E is at least -149 and F at most 26, so a step
+//    is then at least 2^-123. A product that underflows is less than a step, and gives 0 however it
+//    is rounded. Over the 512 k between two lifts, a sum stays below 2^126. Lifting also rids A and
+//    c of subnormals, which CPUs multiply slowly.
+// 3. The scale is a power of two and a normal float32, so it changes no bit of a product, unless
+//    the result is far below 1. The conversion to int32 is the unit's truncation.
+// 4. A term is below 2^(F + 2), so int32 holds the sum of a short block, in any order. Longer
+//    blocks are summed in parts that cannot wrap around, and each part is checked to leave room
+//    for the other and for c.
+// 5. With the CPU set to round toward zero, the conversion back to float32 is the unit's rounding.
+//    A shorter result, or one that stands for a subnormal, is truncated again: that equals
+//    truncating once.
+// 6. Only E needs the exponents, and a byte holds every e(a) + e(b) from -178 to 62. Lower sums,
+//    and zero products, saturate to a code below the floor, where they cannot be the largest.
+//
+// A product costs four vector operations, and its exponent half of one. A row's block that breaks
+// a condition is done by nvidia_general.hpp.
+#include <array>
+
+#include "kernels/nvidia_general.hpp"
+#include "kernels/strips.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
+constexpr int kLowestExponent = -149, kMostAlignmentBits = 26;
+constexpr int kLowestPlainExponent = -126 + kMostAlignmentBits;  // From here up, a step is normal.
+
+// Whatever the floating-point state.
 FAKELOWP_INLINE F32 to_float_toward_zero(I32 x) {
 #if defined(__AVX512F__)
   return _mm512_cvt_roundepi32_ps((__m512i)x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
@@ -14,322 +43,241 @@ FAKELOWP_INLINE F32 to_float_toward_zero(I32 x) {
 #endif
 }
 
-// In float64, for any values and any parameters.
-struct Aligner {
-  MatrixUnit unit;
-
-  FAKELOWP_INLINE I32 exponent(I32 largest_weight, F32 c) const {
-    const I32 weight = at_least(largest_weight, weight_of(c, unit.result.min_exponent));
-    return tamed(at_least(weight, splat<I32>(unit.exponent_floor)));
-  }
-
-  FAKELOWP_INLINE Wide scale(I32 exponent) const {
-    return double_power(unit.alignment_bits - exponent);
-  }
-
-  FAKELOWP_INLINE F32 finish(Wide steps, F32 c, I32 exponent) const {
-    const Wide sum =
-        (steps + trunc(widen(c) * scale(exponent))) * double_power(exponent - unit.alignment_bits);
-    return to_float(each(
-               [this](F64 x) {
-                 if (!unit.toward_zero) return round_bits<Rounding::nearest_even>(x, unit.result);
-                 const F64 limit = splat<F64>(unit.result.largest);
-                 // Unlike IEEE's rounding toward zero, this one overflows.
-                 return abs(x) >= 2 * binade(limit)
-                            ? x * kInfinity
-                            : round_bits<Rounding::toward_zero>(x, unit.result);
-               },
-               sum)) +
-           0;
-  }
-
-  // `factor` multiplies every product.
-  template <class Order, class... Factor>
-  F32 sum(const Slab& slab, int count, Order order, int vector, I32 largest_weight, F32 c,
-          const Factor&... factor) const {
-    const I32 e = exponent(largest_weight, c);
-    const Wide gain = (scale(e) * ... * factor);
-    Wide steps{};
-    for (int i = 0; i < count; ++i) steps = steps + trunc(slab.product(order(i), vector) * gain);
-    return finish(steps, c, e);
-  }
-};
-
-struct GeneralStep : Aligner {
-  explicit GeneralStep(const MatrixUnit& unit) : Aligner{unit} {}
-
-  template <class Order = Consecutive>
-  void operator()(const Slab& slab, Row& sums, Order order = {}) const {
-    RowOfInts weights;
-    slab.largest_weights(unit.block, order, weights);
-    for (int j = 0; j < slab.vectors; ++j)
-      sums[j] = sum(slab, unit.block, order, j, weights[j], sums[j]);
-  }
-};
-
-// An ending rounds a sum of whole steps, each 2^exponent, to the unit's result.
+// An ending rounds a sum of lifted steps to the unit's result, in the state kFloatState.
 
 // Toward zero, with float32's range.
+template <std::uint64_t kState>
 struct Truncating {
-  static constexpr bool kReachesSubnormals = true;
+  static constexpr std::uint64_t kFloatState = kState;
   explicit Truncating(const Narrowing& to)
-      : kept_bits(~0u << (23 - to.mantissa_bits)), mantissa_bits(to.mantissa_bits) {}
+      : kept_bits(splat<U32>(~0u << (kMantissaBits - to.mantissa_bits))),
+        smallest(splat<I32>(lifted_power(to.min_exponent - to.mantissa_bits))) {}
 
-  static FAKELOWP_INLINE I32 weight(F32 c) { return exponent_of(c); }
-
-  // The steps are 2^kLift times too large.
-  template <int kLift>
-  FAKELOWP_INLINE F32 round(I32 steps, I32 exponent) const {
-    const F32 x = (F32)((U32)to_float_toward_zero(steps) & kept_bits) * float_power(exponent);
-    if constexpr (kLift == 0) return x;
-    const float grid = power_of_two<float>(kLift - 126 - mantissa_bits);
-    const I32 subnormal = abs(x) < power_of_two<float>(kLift - 126);
-    const F32 on_grid = to_float(to_int((subnormal ? x : F32{}) * (1 / grid))) * grid;
-    return (subnormal ? on_grid : x) * power_of_two<float>(-kLift);
+  template <bool kPlain>
+  FAKELOWP_INLINE F32 round(I32 steps, I32 step) const {
+    F32 count = kState == kTowardZeroFloatState ? to_float(steps) : to_float_toward_zero(steps);
+    if constexpr (!kPlain) {
+      const I32 coarser = at_least(step, smallest);
+      count = to_float(to_int(count * quotient(step, coarser)));
+      step = coarser;
+    }
+    return (F32)((U32)(count * (F32)step) & kept_bits);
   }
 
-  std::uint32_t kept_bits;
-  int mantissa_bits;
+  U32 kept_bits;
+  I32 smallest;
 };
 
 // To the nearest fp16, by way of float32 rounded to odd.
 struct ToHalf {
-  static constexpr bool kReachesSubnormals = false;
+  static constexpr std::uint64_t kFloatState = kDefaultFloatState;
   explicit ToHalf(const Narrowing&) {}
 
-  static FAKELOWP_INLINE I32 weight(F32 c) {
-    return c == 0 ? kZeroWeight : at_least(exponent_of(c), splat<I32>(-14));
-  }
-
-  template <int kLift>
-  FAKELOWP_INLINE F32 round(I32 steps, I32 exponent) const {
+  template <bool>
+  FAKELOWP_INLINE F32 round(I32 steps, I32 step) const {
     const F32 inward = to_float_toward_zero(steps);
     const F32 odd = to_int(inward) == steps ? inward : (F32)((U32)inward | 1);
-    return half(odd * float_power(exponent)) + 0;
+    return half(odd * (F32)step * kDown) * kUp + 0;
   }
 };
 
-// In float32 and int32. A vector that this cannot do is redone. A block whose sum could wrap
-// around unnoticed is summed in two parts.
-template <int kBlock, class Ending, int kParts = 1>
-struct QuickStep : Aligner {
-  static constexpr std::uint32_t kRoom = ((1u << 31) - (1u << 28)) / kParts;  // The rest is for c.
-  static constexpr int kFaintLift = 64;  // Brings bf16's subnormals within the quick range.
+// kCheckedParts is 0 for a block whose sum always fits.
+template <int kCount, class Ending, int kCheckedParts>
+class AlignedStep {
+ public:
+  static constexpr int kBlock = kCount;
+  static constexpr std::uint64_t kFloatState = Ending::kFloatState;
+  static constexpr float kSmallestA = 0;
+  using Largest = U8;
+  using General = GeneralAlignedStep;
 
-  explicit QuickStep(const MatrixUnit& unit) : Aligner{unit}, ending(unit.result) {}
+  explicit AlignedStep(const MatrixUnit& unit)
+      : floor_(splat<U8>(std::max(unit.exponent_floor, kLowestExponent) + kProductBias)),
+        lowest_of_c_(splat<I32>(lifted_power(unit.result.min_exponent))),
+        lowest_plain_(at_least(lowest_of_c_, splat<I32>(lifted_power(kLowestPlainExponent)))),
+        steps_per_power_((I32)splat(power_of_two<float>(unit.alignment_bits))),
+        ending_(unit.result) {}
 
-  template <class Order = Consecutive>
-  FAKELOWP_INLINE void operator()(const Slab& slab, Row& sums, Order order = {}) const {
-    RowOfInts weights;
-    slab.largest_weights(kBlock, order, weights);
-    advance<0>(slab, order, weights, sums);
+  U8 floor() const { return floor_; }
+
+  template <class B, class Order = Consecutive>
+  FAKELOWP_INLINE U8 largest(LiftedRow a, const B& b, Order order = {}) const {
+    return largest_codes<kCount>(a, b, order, floor_);
   }
 
-  static constexpr bool kWeighsAhead = true;
-  FAKELOWP_INLINE void weigh(const Slab& slab, RowOfInts& weights) const {
-    slab.largest_weights(kBlock, Consecutive{}, weights);
-  }
-  FAKELOWP_INLINE void add(const Slab& slab, const RowOfInts& weights, Row& sums) const {
-    advance<0>(slab, Consecutive{}, weights, sums);
+  template <class Order = Consecutive, int kRows>
+  FAKELOWP_INLINE bool add(LiftedRow a, const DecodedBlock<kRows>& b, U8 largest, StripRow& sums,
+                           Order order = {}) const {
+    return try_add<true>(a, b, largest, sums, order) || add_rare(a, b, largest, sums, order);
   }
 
-  template <int kLift, class Order>
-  FAKELOWP_INLINE void advance(const Slab& slab, Order order, const RowOfInts& weights,
-                               Row& sums) const {
-    const I32 lowest = splat<I32>(std::max(unit.exponent_floor + kLift, kLowestQuick));
-    RowOfInts exponents, hard, steps{};
-    Row scales, results;
-    I32 unusual{};
-    for (int j = 0; j < kTileVectors; ++j) {
-      const I32 own = kLift ? weight_of(sums[j], -126) : Ending::weight(sums[j]);
-      I32 largest = at_least(weights[j], own) + kLift;
-      if constexpr (kLift) largest = at_least(largest, splat<I32>(unit.exponent_floor + kLift));
-      unusual |= hard[j] = outside_quick_range(largest);
-      exponents[j] = at_least(largest, lowest) - unit.alignment_bits;
-      scales[j] = float_power(-exponents[j]);
+  // The plain form declines a row in which some sum is near the subnormals, or is not finite.
+  template <bool kPlain, class B, class Order = Consecutive>
+  FAKELOWP_INLINE bool try_add(LiftedRow a, const B& b, U8 largest, StripRow& sums,
+                               Order order = {}) const {
+    // Find 2^E, and the scale that turns a term into steps.
+    I32 powers[kStripVectors];
+    StripRow scales;
+#pragma GCC unroll 4
+    for (int j = 0; j < kStripVectors; ++j) {
+      I32 own = power_below(sums[j]);
+      if constexpr (!kPlain) own = at_least(own, lowest_of_c_) & (own > 0);
+      powers[j] = at_least(powers_of(largest, j), own);
+      scales[j] = quotient(steps_per_power_, powers[j]);
     }
-    if constexpr (Ending::kReachesSubnormals && kLift == 0) {
-      if (any(unusual) && any(faint(weights, sums)) && has_room(slab, order)) [[unlikely]]
-        return lifted(slab, order, weights, sums);
+    if constexpr (kPlain) {
+      const I32 low = at_most(at_most(powers[0], powers[1]), at_most(powers[2], powers[3]));
+      const I32 high = at_least(at_least(powers[0], powers[1]), at_least(powers[2], powers[3]));
+      if (any((low < lowest_plain_) | (high == kNonFinitePower))) [[unlikely]]
+        return false;
     }
-    for (int first = 0; first < kBlock; first += kBlock / kParts) {
-      RowOfInts part;
-      slab.quick_sums<kLift>(
-          kBlock / kParts, [=](int i) { return order(first + i); }, scales, part);
-      for (int j = 0; j < kTileVectors; ++j) {
-        unusual |= hard[j] |= (U32)part[j] + kRoom > 2 * kRoom;
-        steps[j] = (I32)((U32)steps[j] + (U32)part[j]);
+
+    // Add the products.
+    U32 steps[kStripVectors], fullest{};
+#pragma GCC unroll 2
+    for (int first = 0; first < kCount; first += kPart) {
+      U32 part[kStripVectors];
+      sum_steps<kPart>(a, b, [=](int i) { return order(first + i); }, scales, part);
+#pragma GCC unroll 4
+      for (int j = 0; j < kStripVectors; ++j) {
+        if (kCheckedParts) fullest = at_least(fullest, part[j] + kRoom);
+        steps[j] = first ? steps[j] + part[j] : part[j];
       }
     }
-    for (int j = 0; j < kTileVectors; ++j) {
-      const F32 c = kLift ? sums[j] * power_of_two<float>(kLift) : sums[j];
-      const I32 total = (I32)((U32)steps[j] + (U32)to_int(c * scales[j]));
-      results[j] = ending.template round<kLift>(total, exponents[j]);
+    if (any(fullest > 2 * kRoom)) [[unlikely]]
+      return false;
+
+    // Add c, and round. A c that is not finite survives moderate products.
+#pragma GCC unroll 4
+    for (int j = 0; j < kStripVectors; ++j) {
+      const I32 finite = kPlain ? ~I32{} : power_below(sums[j]) != kNonFinitePower;
+      const U32 total = steps[j] + (U32)to_int((F32)((I32)sums[j] & finite) * scales[j]);
+      const I32 step = (I32)quotient((I32)splat(1), (I32)scales[j]);
+      sums[j] = finite ? ending_.template round<kPlain>((I32)total, step) : sums[j];
     }
-    if (any(unusual)) [[unlikely]] {
-      for (int j = 0; j < kTileVectors; ++j)
-        results[j] = mended(slab, order, j, weights[j], hard[j], sums[j], results[j]);
-    }
-    for (int j = 0; j < kTileVectors; ++j) sums[j] = results[j];
+    return true;
   }
 
-  static FAKELOWP_INLINE I32 faint(const RowOfInts& weights, const Row& sums) {
-    I32 found{};
-    for (int j = 0; j < kTileVectors; ++j) {
-      found |= (at_least(weights[j], exponent_of(sums[j])) < kLowestQuick) & (weights[j] > kNoTerm);
-    }
-    return found;
+ private:
+  static constexpr int kParts = std::max(kCheckedParts, 1), kPart = kCount / kParts;
+  static constexpr std::uint32_t kRoom = ((1u << 31) - (1u << 28)) / kParts;  // The rest is for c.
+
+  // Inlined, it would make the plain form keep its operands, and spill them.
+  template <class B, class Order>
+  __attribute__((noinline)) bool add_rare(LiftedRow a, const B& b, U8 largest, StripRow& sums,
+                                          Order order) const {
+    return try_add<false>(a, b, largest, sums, order);
   }
 
-  template <class Order>
-  static FAKELOWP_INLINE bool has_room(const Slab& slab, Order order) {
-    const int count = order(kBlock - 1) + 1;
-    I32 large{};
-    for (int k = 0; k < count; k += kLanes) {
-      large |= abs(load_first(slab.a + k, count - k)) >= power_of_two<float>(128 - kFaintLift);
-    }
-    return !any(large);
-  }
-
-  // Inlined, it would make the usual path load A early, and spill it.
-  template <class Order>
-  __attribute__((noinline)) void lifted(const Slab& slab, Order order, const RowOfInts& weights,
-                                        Row& sums) const {
-    advance<kFaintLift>(slab, order, weights, sums);
-  }
-
-  // Sums that are all zero, or already not finite, need no second pass.
-  template <class Order>
-  FAKELOWP_INLINE F32 mended(const Slab& slab, Order order, int vector, I32 weight, I32 hard, F32 c,
-                             F32 result) const {
-    const I32 finite = abs(c) < kInfinity, empty = (weight < kNoTerm) & (c == 0);
-    if (any((hard & finite & ~empty) | (weight > kHighestQuick))) {
-      return redone(slab, order, vector, weight, c);
-    }
-    return finite ? result : c;
-  }
-
-  template <class Order>
-  __attribute__((noinline)) F32 redone(const Slab& slab, Order order, int vector, I32 weight,
-                                       F32 c) const {
-    return sum(slab, kBlock, order, vector, weight, c);
-  }
-
-  Ending ending;
+  U8 floor_;
+  I32 lowest_of_c_, lowest_plain_, steps_per_power_;
+  Ending ending_;
 };
 
 // Two chained steps, each over half of the block, whose result is then added to c.
+template <class Half>
+class WidenedStep {
+ public:
+  static constexpr int kBlock = 2 * Half::kBlock;
+  static constexpr std::uint64_t kFloatState = kDefaultFloatState;
+  static_assert(Half::kFloatState == kFloatState);
+  static constexpr float kSmallestA = 0;
+  using Largest = std::array<U8, 2>;
+  using General = GeneralWidenedStep;
+
+  explicit WidenedStep(const MatrixUnit& unit) : half_(unit), narrow_(unit.result) {}
+
+  FAKELOWP_INLINE Largest largest(LiftedRow a, const DecodedBlock<kBlock>& b) const {
+    return {half_.largest(a, b, AlternatePairs{0}), half_.largest(a, b, AlternatePairs{1})};
+  }
+
+  FAKELOWP_INLINE bool add(LiftedRow a, const DecodedBlock<kBlock>& b, const Largest& largest,
+                           StripRow& sums) const {
+    StripRow products = {F32{}, F32{}, F32{}, F32{}};
+    for (const int half : {0, 1}) {
+      if (!half_.add(a, b, largest[half], products, AlternatePairs{half})) return false;
+    }
+    for (int j = 0; j < kStripVectors; ++j)
+      sums[j] = narrow_((products[j] + sums[j]) * kDown) * kUp;
+    return true;
+  }
+
+ private:
+  Half half_;
+  Narrower narrow_;
+};
+
 template <class Step>
-struct WidenedStep {
-  static MatrixUnit halved(MatrixUnit unit) {
-    unit.block /= 2;
-    return unit;
-  }
-  explicit WidenedStep(const MatrixUnit& unit) : step(halved(unit)), narrow(unit.result) {}
-
-  void operator()(const Slab& slab, Row& sums) const {
-    Row products{};
-    for (const int first : {0, 2}) {
-      step(slab, products, [first](int i) { return first + i / 2 * 4 + i % 2; });
-    }
-    for (int j = 0; j < slab.vectors; ++j) sums[j] = narrow(products[j] + sums[j]);
-  }
-
-  Step step;
-  Narrower narrow;
-};
-
-struct ScaledStep : Aligner {
-  explicit ScaledStep(const MatrixUnit& unit) : Aligner{unit} {}
-
-  struct Scale {
-    Wide factor;
-    I32 weight;
-  };
-
-  // A scale of 2^-127 is a float32 subnormal, whose exponent field reads as just that.
-  Scale scale_at(const Slab& slab, int k, int vector) const {
-    const Block& panel = *slab.panel;
-    const Index run = (panel.first_k + slab.first_k + k) / unit.scale_block;
-    const F32 left = splat(*panel.scale_a.at(slab.row, run).data);
-    const F32 right =
-        load_first(panel.scale_b.at(run, vector * kLanes).data, panel.columns - vector * kLanes);
-    return {widen(left) * widen(right),
-            weight_of(left, unit.min_exponent_scale) + weight_of(right, unit.min_exponent_scale)};
-  }
-
-  void operator()(const Slab& slab, Row& sums) const {
-    if (unit.group > 1) return by_groups(slab, sums);
-    RowOfInts weights;
-    slab.largest_weights(unit.block, Consecutive{}, weights);
-    for (int j = 0; j < slab.vectors; ++j) {
-      const Scale s = scale_at(slab, 0, j);
-      sums[j] = sum(slab, unit.block, Consecutive{}, j, weights[j] + s.weight, sums[j], s.factor);
-    }
-  }
-
-  void by_groups(const Slab& slab, Row& sums) const {
-    const int groups = static_cast<int>(
-        ceil_div(std::min<Index>(unit.block, slab.panel->depth - slab.first_k), unit.group));
-    Wide terms[kLongestBlock / 2][kTileVectors];
-    RowOfInts largest, weights;
-    for (I32& weight : largest) weight = splat<I32>(kZeroWeight);
-    for (int g = 0; g < groups; ++g) {
-      slab.largest_weights(unit.group, Consecutive{g * unit.group}, weights);
-      for (int j = 0; j < slab.vectors; ++j) {
-        const Scale s = scale_at(slab, g * unit.group, j);
-        Wide total{};
-        for (int k = g * unit.group; k < (g + 1) * unit.group; ++k)
-          total = total + slab.product(k, j);
-        terms[g][j] = total * s.factor;
-        largest[j] = weights[j] < kNoTerm ? largest[j] : at_least(largest[j], s.weight);
+void advance(const DotCall& call, const Block& block) {
+  // Only float32 sums, which models run on, are worth a kernel for each encoding of the weights.
+  if constexpr (Step::kFloatState == kTowardZeroFloatState) {
+    if (reads_packed(call)) {
+      if constexpr (kConvertsHalves) {
+        if (call.packed->encoding == Encoding::half)
+          return advance_by_strips<Step, PackedStrip<Encoding::half>>(call, block);
       }
-    }
-    for (int j = 0; j < slab.vectors; ++j) {
-      const I32 e = exponent(largest[j], sums[j]);
-      Wide steps{};
-      for (int g = 0; g < groups; ++g) steps = steps + trunc(terms[g][j] * scale(e));
-      sums[j] = finish(steps, sums[j], e);
+      return advance_by_strips<Step, PackedStrip<Encoding::bfloat>>(call, block);
     }
   }
-};
-
-bool fits_int32(int terms, const MatrixUnit& unit) {
-  return unit.alignment_bits <= 26 &&
-         (std::int64_t{4} * terms << unit.alignment_bits) <= std::int64_t{1} << 31;
+  advance_by_strips<Step>(call, block);
 }
 
-// Null unless there is a quick step for the unit.
+bool truncates(const MatrixUnit& unit) {
+  return unit.toward_zero && unit.result.min_exponent == -126;
+}
+
+// Whether int32 holds so many terms, each of which is below 4 * 2^alignment_bits.
+bool fits_int32(int terms, const MatrixUnit& unit) {
+  return (std::int64_t{4} * terms << unit.alignment_bits) <= std::int64_t{1} << 31;
+}
+
+// These three give null unless there is a quick step for the unit.
+
 template <class Ending>
+Advance choose_aligned(const MatrixUnit& unit) {
+  const bool always_fits = fits_int32(unit.block + 1, unit), sixteen_fit = fits_int32(16, unit);
+  if (unit.block == 4 && always_fits) return advance<AlignedStep<4, Ending, 0>>;
+  if (unit.block == 8 && always_fits) return advance<AlignedStep<8, Ending, 0>>;
+  if (unit.block == 16 && sixteen_fit) return advance<AlignedStep<16, Ending, 1>>;
+  return unit.block == 32 && sixteen_fit ? advance<AlignedStep<32, Ending, 2>> : nullptr;
+}
+
+template <class Ending>
+Advance choose_widened(const MatrixUnit& unit) {
+  const bool fits = unit.block == 32 && fits_int32(16, unit);
+  return fits ? advance<WidenedStep<AlignedStep<16, Ending, 1>>> : nullptr;
+}
+
 Advance choose_quick(const MatrixUnit& unit) {
-  if (unit.family == Family::widened) {
-    return unit.block == 32 && fits_int32(16, unit)
-               ? advance_by_blocks<WidenedStep<QuickStep<16, Ending>>>
-               : nullptr;
+  const int lowest = std::max(unit.exponent_floor, unit.min_exponent_a + unit.min_exponent_b);
+  if (unit.scale_block || unit.alignment_bits > kMostAlignmentBits || unit.exponent_floor > 0 ||
+      lowest < kLowestExponent) {
+    return nullptr;
   }
-  if (!fits_int32(unit.block, unit)) {
-    return unit.block == 32 && fits_int32(16, unit) ? advance_by_blocks<QuickStep<32, Ending, 2>>
-                                                    : nullptr;
-  }
-  if (unit.block == 4) return advance_by_blocks<QuickStep<4, Ending>>;
-  if (unit.block == 8) return advance_by_blocks<QuickStep<8, Ending>>;
-  if (unit.block == 16) return advance_by_blocks<QuickStep<16, Ending>>;
-  return unit.block == 32 ? advance_by_blocks<QuickStep<32, Ending>> : nullptr;
+  const bool to_half = !unit.toward_zero && is_half(unit.result);
+  if (!to_half && !truncates(unit)) return nullptr;
+  if (unit.family == Family::widened)
+    return to_half ? choose_widened<ToHalf>(unit)
+                   : choose_widened<Truncating<kDefaultFloatState>>(unit);
+  return to_half ? choose_aligned<ToHalf>(unit)
+                 : choose_aligned<Truncating<kTowardZeroFloatState>>(unit);
 }
 
 }  // namespace
 
+bool reads_packed(const DotCall& call) {
+  const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
+  return call.packed && call.packed->moderate && call.packed->encoding != Encoding::float32 &&
+         unit && unit->family == Family::aligned && truncates(*unit) && !unit->flush_b_below &&
+         // fp16's subnormals all have one exponent field, so the unit must not tell them apart.
+         (call.packed->encoding == Encoding::bfloat ||
+          unit->min_exponent_b >= kHalf.min_exponent) &&
+         choose_quick(*unit);
+}
+
 Advance choose_nvidia(const MatrixUnit& unit) {
-  if (unit.scale_block) return advance_by_blocks<ScaledStep>;
-  Advance quick = nullptr;
-  if (unit.exponent_floor <= 0 && unit.toward_zero && unit.result.min_exponent == -126) {
-    quick = choose_quick<Truncating>(unit);
-  } else if (unit.exponent_floor <= 0 && !unit.toward_zero && is_half(unit.result)) {
-    quick = choose_quick<ToHalf>(unit);
-  }
-  if (quick) return quick;
-  return unit.family == Family::widened ? advance_by_blocks<WidenedStep<GeneralStep>>
-                                        : advance_by_blocks<GeneralStep>;
+  const Advance quick = choose_quick(unit);
+  return quick ? quick : choose_general_nvidia(unit);
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -1,5 +1,7 @@
 #include "kernels/packed.hpp"
 
+#include <atomic>
+
 #include "core/threads.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/entry_points.hpp"
@@ -23,6 +25,15 @@ void encode(const float* from, Index count, Encoding encoding, const Buffer& to,
   }
 }
 
+bool are_moderate(const float* values, Index count) {
+  I32 extreme{};
+  for (Index i = 0; i < count; i += kLanes) {
+    const F32 x = load(values + i);
+    extreme |= is_large(x) | ((abs(x) < 0x1p-126f) & (x != 0));
+  }
+  return !any(extreme);
+}
+
 }  // namespace
 
 Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
@@ -32,6 +43,7 @@ Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
   const Index size = width * depth;
   Packed packed{&kKernels, depth, columns, encoding,
                 Buffer(size * (encoding == Encoding::float32 ? 4 : 2))};
+  std::atomic<bool> moderate = true;
   parallel_ranges(columns, kBlockColumns, [&](Index begin, Index end) {
     constexpr Index kRows = 64, kPanelSize = kRows * kPanelColumns;
     const Scratch scratch(sizeof(float) * kRows * kBlockColumns);
@@ -43,11 +55,14 @@ Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
       copy_rounded(b.at(k, begin), rows, end - begin, Narrower(read),
                    {panels, kPanelColumns, kPanelColumns, kPanelSize});
       for (Index column = begin; column < end; column += kPanelColumns) {
-        encode(panels + (column - begin) * kRows, rows * kPanelColumns, encoding, packed.panels,
+        const float* const panel = panels + (column - begin) * kRows;
+        encode(panel, rows * kPanelColumns, encoding, packed.panels,
                column * depth + k * kPanelColumns);
+        if (!are_moderate(panel, rows * kPanelColumns)) moderate = false;
       }
     }
   });
+  packed.moderate = moderate;
   return packed;
 }
 

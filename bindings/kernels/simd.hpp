@@ -49,6 +49,8 @@ using U32 = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using F64 = double __attribute__((vector_size(4 * kLanes)));
 using I64 = std::int64_t __attribute__((vector_size(4 * kLanes)));
 using U64 = std::uint64_t __attribute__((vector_size(4 * kLanes)));
+using U16 = std::uint16_t __attribute__((vector_size(4 * kLanes)));
+using U8 = std::uint8_t __attribute__((vector_size(4 * kLanes)));
 using HalfF32 = float __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -184,6 +186,15 @@ FAKELOWP_INLINE bool any(I32 mask) {
 #endif
 }
 
+template <class Mask>
+FAKELOWP_INLINE bool any_byte(Mask mask) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_movemask_epi8((__m256i)mask);
+#else
+  return any((I32)mask != 0);
+#endif
+}
+
 #if defined(__F16C__) || defined(__aarch64__)
 constexpr bool kConvertsHalves = true;
 #else
@@ -243,6 +254,30 @@ template <class V>
 FAKELOWP_INLINE V with_sign_of(V magnitude, V x) {
   using Bits = typename Traits<V>::Bits;
   return (V)((Bits)magnitude | ((Bits)x & (Bits)splat<V>(-0.0)));
+}
+
+// Stops the compiler from regrouping a chain of integer operations at `x`. It would otherwise
+// compute all the terms of an unrolled sum first, and spill them.
+template <class V>
+FAKELOWP_INLINE void keep_in_order(V& x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#else
+  asm("" : "+w"(x));
+#endif
+}
+
+// x - y, or 0 where that is negative.
+FAKELOWP_INLINE U8 subtract_saturating(U8 x, U8 y) {
+#if defined(__AVX512F__)
+  return (U8)_mm512_subs_epu8((__m512i)x, (__m512i)y);
+#elif defined(__AVX2__)
+  return (U8)_mm256_subs_epu8((__m256i)x, (__m256i)y);
+#elif defined(__aarch64__)
+  return vqsubq_u8(x, y);
+#else
+  return (U8)_mm_subs_epu8((__m128i)x, (__m128i)y);
+#endif
 }
 
 // Truncates. The values must fit.

@@ -1,13 +1,16 @@
 import dataclasses
 import json
 from fractions import Fraction
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 
 import fakelowp as fl
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.devices.gpus import ROWS
+from fakelowp.kernels import native, reference
 from fakelowp.testing import assert_same_bits, assert_within, matmul_bound
 from fakelowp.testing.generate.samples import KINDS, cancelling_operands, sample
 
@@ -189,6 +192,12 @@ def test_large_products_on_any_number_of_threads(unit, rng, threads):
         fl.matrix_unit("ampere", "tf32"),
         fl.AlignedSum("bf16", block=32, alignment_bits=25, exponent_floor=-200, result_bits=13),
         fl.AlignedSum("bf16", block=8, alignment_bits=24, output="fp16"),
+        fl.AlignedSum("bf16", block=32, alignment_bits=25, result_bits=13),
+        fl.AlignedSum("tf32", block=4, alignment_bits=26),
+        fl.AlignedSum("bf16", block=16, alignment_bits=1, result_bits=1),
+        fl.matrix_unit("cdna3", "bf16"),
+        fl.matrix_unit("cdna3", "tf32"),
+        fl.LaneSum("bf16", block=16, lanes=2),
     ],
     ids=label,
 )
@@ -200,6 +209,86 @@ def test_sums_of_every_magnitude(unit, rng, isa):
     c = np.ldexp(rng.standard_normal((60, 200)), rows + columns + rng.integers(-9, 9, (60, 1)))
     for operands in (a, b, c), (abs(a), abs(b), None), (b.T, a.T, c.T):
         assert_same_bits(fl.mma(*operands, unit), fl.mma(*operands, unit, backend="reference"))
+
+
+def check_kernels(a, b, c, unit):
+    """Natively with plain and with packed weights, against the reference."""
+    a, b, c = (None if x is None else np.asarray(x, np.float32) for x in (a, b, c))
+    read = Conversion(unit.inputs[0]), Conversion(unit.inputs[1])
+    with np.errstate(all="ignore"):
+        expected = reference.dot(a, b, c, unit, read, TO_FP32)
+    for right in b, native.pack(b, read[1]):
+        assert_same_bits(native.dot(a, right, c, unit, read, TO_FP32), expected)
+
+
+def spread(rng, shape, low, high, zeros=0.0):
+    """Exponents from `low` to `high`, and a share of zeros of either sign."""
+    x = np.ldexp(rng.uniform(1, 1.9, shape), rng.integers(low, high + 1, shape))
+    return x * rng.choice([-1, 1], shape) * (rng.random(shape) >= zeros)
+
+
+QUICK = [
+    *(fl.matrix_unit(arch, x) for arch in ("hopper", "ampere", "cdna3") for x in ("bf16", "fp16")),
+    fl.matrix_unit("volta", "fp16"),
+    fl.matrix_unit("hopper", "e4m3"),
+    fl.matrix_unit("blackwell", "e5m2"),
+    fl.AlignedSum("fp16", block=4, alignment_bits=26, exponent_floor=-5, result_bits=20),
+    fl.AlignedSum("bf16", block=16, alignment_bits=25, flush_operands=True),
+]
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("unit", QUICK, ids=label)
+def test_zeros_and_subnormals_beside_the_largest_product(unit, rows, rng, isa):
+    """A zero has no exponent, and a subnormal has the lowest, whatever its bits say."""
+    format = unit.input
+    lowest, highest = format.min_exponent, min(int(np.log2(format.max)) - 1, 31)
+    faint = lowest - format.mantissa_bits
+    ranges = (-3, 1), (lowest, highest), (lowest, lowest + 4), (faint, lowest + 1), (faint, highest)
+    for left, right, zeros in product(ranges, ranges, (0.05, 0.7)):
+        a, b = spread(rng, (rows, 77), *left, zeros), spread(rng, (77, 80), *right, zeros)
+        check_kernels(a, b, None, unit)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("unit", QUICK, ids=label)
+def test_one_extreme_value_among_ordinary_ones(unit, rows, rng, isa):
+    operands = [-(2.0**32), 2.0**32 - 2**24, 2.0**100, 2.0**-52, -(2.0**-53), 2.0**-130]
+    sums = [2.0**64, 2.0**40 - 2.0**64, 2.0**76, 3e38, -(2.0**-149), -0.0]
+    for which, values in enumerate([operands, operands, sums]):
+        for value in *values, np.nan, -np.inf:
+            abc = [spread(rng, x, -3, 1, 0.3) for x in ((rows, 70), (70, 70), (rows, 70))]
+            abc[which].flat[rng.integers(abc[which].size)] = value
+            check_kernels(*abc, unit)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("arch", ["hopper", "ampere", "cdna3"])
+def test_the_largest_moderate_values(arch, rows, isa):
+    largest = 2.0**32 - 2**24
+    a, b = np.full((rows, 1100), largest), np.full((1100, 64), largest) * np.tile([1, -1], 32)
+    for gain in 1, 0.75, 2.0**-32:
+        check_kernels(a * gain, b, b[:rows] * gain * 2**32, fl.matrix_unit(arch, "bf16"))
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp16"])
+def test_packed_weights_of_any_shape(format, isa, threads):
+    shapes = (1, 530, 1100), (1, 1040, 48), (1, 5, 1), (1, 0, 9), (4, 515, 150), (49, 40, 17)
+    for count, (m, k, n) in product((1, 3), shapes):
+        threads(count)
+        check_kernels(normal(m, k), normal(k, n) / 50, None, fl.matrix_unit("hopper", format))
+
+
+@pytest.mark.parametrize("format", ["fp16", "e5m2fnuz"])
+def test_rounding_down_near_ties(format, rng, isa):
+    """Sparse powers of two often sum to a tie, give or take bits that CDNA3 drops."""
+    a, b = (
+        np.ldexp(rng.choice([-1.0, 0, 0, 0, 1], x), rng.integers(-14, 4, x))
+        for x in ((150, 16), (16, 128))
+    )
+    c = rng.choice([-1, 1, 1 - 2.0**-24, -1 - 2.0**-23], (150, 128))
+    for exponent in -20, 0, 4, 12:
+        check_kernels(a, b, np.ldexp(c, exponent), fl.matrix_unit("cdna3", format))
 
 
 @pytest.mark.parametrize("output", ["fp32", "fp16"])

@@ -176,6 +176,7 @@ class Run {
         {"volta to fp16", aligned, kHalf, kHalf, 4, 23, -19},
         {"ampere tf32", aligned, kTf32, kSingle, 4, 24, -132},
         {"hopper bf16", aligned, kBfloat, kSingle, 16, 25},
+        {"ampere fp16", aligned, kHalf, kSingle, 8, 24, -132},
         {"hopper e4m3", aligned, kE4m3, kThirteenBits, 32, 13},
         {"blackwell e4m3", aligned, kE4m3, kSingle, 32, 25},
         {"odd block", aligned, kBfloat, kSingle, 5, 30},
@@ -185,6 +186,7 @@ class Run {
         {"cdna1", exact, kBfloat, kSingle, 4},
         {"cdna2", pairwise, kBfloat, kSingle, 4},
         {"cdna3", lanes, kBfloat, kSingle, 8},
+        {"cdna3 fp16", lanes, kHalf, kSingle, 8},
         {"cdna3 fp8", lanes, kE5m2fnuz, kSingle, 16, 0, 0, 2},
     };
     for (const Row& r : rows) {
