@@ -1,4 +1,5 @@
 // Sums of table rows. Each column is a lane, and takes its bag's rows in the order listed.
+#include "core/float_state.hpp"
 #include "core/threads.hpp"
 #include "kernels/entry_points.hpp"
 #include "kernels/nnpi.hpp"
@@ -10,6 +11,25 @@ using enum Pooling;
 
 constexpr Index kGrain = 1 << 15;
 constexpr Index kRowsAhead = 16;
+
+constexpr Index kRowsAtOnce = 64;  // So many rows share one change of the floating-point state.
+constexpr int kVectorsAtOnce = 4;  // A multiply-add to fp16 is a long chain; these run abreast.
+
+// NNPI's multiply-add in the state kQuickState, except that it may give -0, and infinity beyond
+// fp16's range. Of the float32 values on either side of the exact one, the odd one stands in for
+// it.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+constexpr std::uint64_t kQuickState = kDownwardFloatState;
+FAKELOWP_INLINE F32 quick_mac(F32 a, F32 b, F32 c) {
+  const F32 below = _mm256_fmadd_ps(a, b, c);
+  F32 negated_above = _mm256_fnmsub_ps(a, b, c);
+  keep_in_order(negated_above);  // The compiler assumes that rounding is symmetric.
+  return through_half(_mm256_blendv_ps(-negated_above, below, (F32)((U32)below << 31)));
+}
+#else
+constexpr std::uint64_t kQuickState = kDefaultFloatState;
+FAKELOWP_INLINE F32 quick_mac(F32 a, F32 b, F32 c) { return mac_in_range(a, b, c); }
+#endif
 
 // The factors of the rows of a bag, worked out a vector of rows at a time.
 struct Factors {
@@ -45,35 +65,18 @@ class Bags {
       : call_(call), round_{call.read.overflow}, read_(call.read) {}
 
   void pool(Index bag, float* odd_sums) const {
-    const Index columns = call_.columns, begin = call_.offsets[bag], end = call_.offsets[bag + 1];
-    const bool two_sums = kPooling == nnpi && columns <= 96 && columns * kBits % 16 == 0;
+    const Index columns = call_.columns;
     float* const out = call_.out + bag * columns;
-    std::fill_n(out, columns, 0.0f);
-    if (kPooling == nnpi) std::fill_n(odd_sums, columns, 0.0f);
-
-    for (Index first = begin; first < end; first += kLanes) {
-      const Index rows = std::min<Index>(kLanes, end - first);
-      const Factors factors = factors_of(first, rows);
-      for (Index r = 0; r < rows; ++r) {
-        prefetch(first + r + kRowsAhead);
-        const Factors own{splat(factors.weight[r]), splat(factors.scale[r]),
-                          splat(factors.bias[r])};
-        const std::uint8_t* const entries = row(first + r);
-        float* const sums = two_sums && r % 2 ? odd_sums : out;
-        Index i = 0;
-        for (; i + kLanes <= columns; i += kLanes) {
-          store(sums + i, step(load(sums + i), load_entries<kBits>(entries, i, kLanes), own));
-        }
-        if (const Index left = columns - i) {
-          store_first(sums + i,
-                      step(load_first(sums + i, left), load_entries<kBits>(entries, i, left), own),
-                      left);
-        }
-      }
+    if constexpr (kPooling == nnpi) {
+      // An overflow leaves a sum infinite or NaN for good, so one look at the end finds it.
+      add_rows<true>(bag, out, odd_sums);
+      if (!are_finite(out) || !are_finite(odd_sums)) add_rows<false>(bag, out, odd_sums);
+    } else {
+      add_rows<false>(bag, out, odd_sums);
     }
     for (Index i = 0; i < columns; i += kLanes) {
       F32 sums = load_first(out + i, columns - i);
-      if (kPooling == nnpi) sums = round_(sums + load_first(odd_sums + i, columns - i));
+      if (kPooling == nnpi) sums = round_(sums + load_first(odd_sums + i, columns - i) + 0);
       if (kPooling == fp32_sum && !kQuantized) sums = round_(sums);
       if (kPooling == float32) sums += 0;
       store_first(out + i, sums, columns - i);
@@ -82,6 +85,68 @@ class Bags {
 
  private:
   static constexpr bool kQuantized = kBits <= 8;
+
+  template <bool kQuick>
+  void add_rows(Index bag, float* sums, float* odd_sums) const {
+    const Index columns = call_.columns, begin = call_.offsets[bag], end = call_.offsets[bag + 1];
+    const bool two_sums = kPooling == nnpi && columns <= 96 && columns * kBits % 16 == 0;
+    std::fill_n(sums, columns, 0.0f);
+    if (kPooling == nnpi) std::fill_n(odd_sums, columns, 0.0f);
+
+    constexpr Index kRows = kQuick ? kRowsAtOnce : kLanes;
+    for (Index first = begin; first < end; first += kRows) {
+      const Index rows = std::min(kRows, end - first);
+      Factors factors[kRows / kLanes];
+      for (Index r = 0; r < rows; r += kLanes)
+        factors[r / kLanes] = factors_of(first + r, std::min<Index>(kLanes, rows - r));
+      const auto add_all = [&]() __attribute__((always_inline)) {
+        for (Index r = 0; r < rows; ++r) {
+          prefetch(first + r + (kQuick ? kRowsAtOnce : kRowsAhead));
+          const Factors& f = factors[r / kLanes];
+          const Index i = r % kLanes;
+          add_row<kQuick>(two_sums && r % 2 ? odd_sums : sums, row(first + r),
+                          {splat(f.weight[i]), splat(f.scale[i]), splat(f.bias[i])});
+        }
+      };
+      kQuick ? in_float_state(kQuickState, add_all) : add_all();
+    }
+  }
+
+  template <bool kQuick>
+  FAKELOWP_INLINE void add_row(float* sums, const std::uint8_t* entries, const Factors f) const {
+    const Index columns = call_.columns;
+    const auto next = [&](F32 sum, F32 entry) __attribute__((always_inline)) {
+      if constexpr (kQuick) return quick_mac(f.scale, entry, quick_mac(f.bias, f.weight, sum));
+      return step(sum, entry, f);
+    };
+    Index i = 0;
+    for (; kQuick && i + kVectorsAtOnce * kLanes <= columns; i += kVectorsAtOnce * kLanes) {
+      F32 biased[kVectorsAtOnce];
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectorsAtOnce; ++j) {
+        biased[j] = quick_mac(f.bias, f.weight, load(sums + i + j * kLanes));
+        keep_in_order(biased[j]);
+      }
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectorsAtOnce; ++j) {
+        const F32 entry = load_entries<kBits>(entries, i + j * kLanes, kLanes);
+        store(sums + i + j * kLanes, quick_mac(f.scale, entry, biased[j]));
+      }
+    }
+    for (; i + kLanes <= columns; i += kLanes)
+      store(sums + i, next(load(sums + i), load_entries<kBits>(entries, i, kLanes)));
+    if (const Index left = columns - i) {
+      store_first(sums + i, next(load_first(sums + i, left), load_entries<kBits>(entries, i, left)),
+                  left);
+    }
+  }
+
+  bool are_finite(const float* sums) const {
+    I32 found{};
+    for (Index i = 0; i < call_.columns; i += kLanes)
+      found |= ~(abs(load_first(sums + i, call_.columns - i)) < kInfinity);
+    return !any(found);
+  }
 
   const std::uint8_t* row(Index position) const {
     return call_.table + call_.indices[position] * call_.row_bytes;
@@ -145,8 +210,6 @@ class Bags {
     } else if constexpr (kPooling == fp32_sum) {
       return (sums + f.scale * entries) + f.bias;
     } else if constexpr (kPooling == nnpi) {
-      const F32 quick = mac_in_range(f.scale, entries, mac_in_range(f.bias, f.weight, sums));
-      if (!any(~(abs(quick) < kInfinity))) return quick + 0;
       return mac(f.scale, entries, mac(f.bias, f.weight, sums));
     } else {
       return round_(sums + round_(round_(f.scale * entries) + f.bias));

@@ -77,6 +77,25 @@ def test_embedding_sums(bits, pooling, rng, isa):
                 )
 
 
+@pytest.mark.parametrize("columns", [44, 108])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_nnpi_embedding_sums_round_once(bits, columns, rng, isa):
+    """Products are ties in fp16, decided by a sum too small for float32 to keep beside them.
+
+    The largest ones take a sum beyond fp16's range and back.
+    """
+    sizes = 0, 2**-24, 3 * 2**-24, 1025 / 64, 1027 / 64, 1025 * 32
+    ends = rng.choice(sizes, (60, 2), p=[0.3, 0.2, 0.2, 0.14, 0.14, 0.02])
+    ends = (ends * rng.choice([-1, 1], ends.shape)).astype(f"<f{bits // 2}")
+    codes = rng.choice(np.array([0, 1, 3], np.uint8), (60, columns * bits // 8))
+    table = np.hstack([codes, ends.view(np.uint8)])
+    offsets = np.cumsum([0, *rng.integers(1, 6, 400), 64, 65, 200])
+    weights = rng.choice(np.array([1, 1.5, -1.5], np.float32), offsets[-1])
+    bags = Bags(table, bits, rng.integers(0, 60, offsets[-1]), offsets, weights)
+    for half in CLAMPS:
+        assert_same_bits(*(k.pool_rows(bags, "nnpi", half, False) for k in (native, reference)))
+
+
 def test_integer_dot_is_exact(rng, isa):
     a, b = rng.integers(250, 256, (3, 2000), np.uint8), rng.integers(250, 256, (2000, 5), np.uint8)
     for kernels in reference, native:
