@@ -152,7 +152,8 @@ class Bags {
     return call_.table + call_.indices[position] * call_.row_bytes;
   }
 
-  void prefetch(Index position) const {
+  // Unless this is inlined early, GCC finds that it has no effect, and drops the call.
+  FAKELOWP_INLINE void prefetch(Index position) const {
     if (position >= call_.offsets[call_.bags]) return;
     for (Index i = 0; i < std::min<Index>(call_.row_bytes, 256); i += 64)
       __builtin_prefetch(row(position) + i);
