@@ -79,7 +79,7 @@ class LaneStep {
   static constexpr int kBlock = kCount;
   static constexpr std::uint64_t kFloatState = kDefaultFloatState;
   // Rounding down feels the faintest product, so only a zero product may have code 0.
-  static constexpr float kSmallestA = power_of_two<float>(1 - kProductBias + 126);
+  static constexpr int kLowestExponentOfB = 1 - kProductBias - kLowestNormal;
   using Largest = std::array<U8, kUnitLanes>;
   using General = GeneralLaneStep<kUnitLanes>;
 
@@ -128,7 +128,7 @@ class LaneStep {
 
  private:
   // From here up, the finest step is a normal float32, and a subnormal c cannot set the exponent.
-  static constexpr int kLowestExponent = -126 + kBits + kGuardBits;
+  static constexpr int kLowestExponent = kLowestNormal + kBits + kGuardBits;
   static constexpr int kNoProducts = -149;  // Low enough to leave any c as it is.
   static constexpr int kLongestShift = 31, kGuardMask = (1 << kGuardBits) - 1;
 

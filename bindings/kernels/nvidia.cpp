@@ -31,7 +31,8 @@ namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
 constexpr int kLowestExponent = -149, kMostAlignmentBits = 26;
-constexpr int kLowestPlainExponent = -126 + kMostAlignmentBits;  // From here up, a step is normal.
+constexpr int kLowestPlainExponent =
+    kLowestNormal + kMostAlignmentBits;  // From here up, a step is normal.
 
 // Whatever the floating-point state.
 FAKELOWP_INLINE F32 to_float_toward_zero(I32 x) {
@@ -87,7 +88,7 @@ class AlignedStep {
  public:
   static constexpr int kBlock = kCount;
   static constexpr std::uint64_t kFloatState = Ending::kFloatState;
-  static constexpr float kSmallestA = 0;
+  static constexpr int kLowestExponentOfB = kLowestNormal;
   using Largest = U8;
   using General = GeneralAlignedStep;
 
@@ -181,7 +182,7 @@ class WidenedStep {
   static constexpr int kBlock = 2 * Half::kBlock;
   static constexpr std::uint64_t kFloatState = kDefaultFloatState;
   static_assert(Half::kFloatState == kFloatState);
-  static constexpr float kSmallestA = 0;
+  static constexpr int kLowestExponentOfB = kLowestNormal;
   using Largest = std::array<U8, 2>;
   using General = GeneralWidenedStep;
 
@@ -223,7 +224,7 @@ void advance(const DotCall& call, const Block& block) {
 }
 
 bool truncates(const MatrixUnit& unit) {
-  return unit.toward_zero && unit.result.min_exponent == -126;
+  return unit.toward_zero && unit.result.min_exponent == kLowestNormal;
 }
 
 // Whether int32 holds so many terms, each of which is below 4 * 2^alignment_bits.

@@ -274,7 +274,7 @@ FAKELOWP_INLINE U8 subtract_saturating(U8 x, U8 y) {
 #elif defined(__AVX2__)
   return (U8)_mm256_subs_epu8((__m256i)x, (__m256i)y);
 #elif defined(__aarch64__)
-  return vqsubq_u8(x, y);
+  return (U8)vqsubq_u8((uint8x16_t)x, (uint8x16_t)y);
 #else
   return (U8)_mm_subs_epu8((__m128i)x, (__m128i)y);
 #endif

@@ -10,12 +10,16 @@ namespace fakelowp::FAKELOWP_ISA {
 constexpr int kLift = 52;
 constexpr float kUp = power_of_two<float>(kLift), kDown = power_of_two<float>(-kLift);
 constexpr int kFloatBias = Traits<F32>::kBias, kMantissaBits = Traits<F32>::kMantissa;
+constexpr int kLowestNormal = 1 - kFloatBias;
 
 // A product's code is float32's exponent field for 2^(e(a) + e(b) + kLift). It is b's code less
 // a's deficit, stopping at 0. A zero b has code 0, and a zero a has deficit 255.
 constexpr int kProductBias = kFloatBias + kLift;
 constexpr int kCodeBias = kProductBias + kModerateExponent;  // b's code is e(b) + kCodeBias.
-constexpr int kDeficitOfExtreme = 0;  // A moderate a has kModerateExponent - e(a).
+constexpr int kCodeOfLarge = kCodeBias + kModerateExponent;
+constexpr int kDeficitOfLarge = 0;  // A moderate a has kModerateExponent - e(a).
+
+constexpr std::size_t kCacheLine = 64;
 
 using StripRow = F32[kStripVectors];
 
@@ -42,63 +46,78 @@ FAKELOWP_INLINE I32 powers_of(U8 codes, int vector) {
 
 // A row of a Block's A, from some k on.
 struct LiftedRow {
-  float* values;           // Extreme ones are not lifted, as they might overflow.
+  float* values;           // Large ones are not lifted, as they might overflow.
   std::int32_t* deficits;  // In all four bytes.
 
   LiftedRow at(Index row, Index k) const {
     return {values + row * kRowStrideA + k, deficits + row * kRowStrideA + k};
   }
 
-  // Lifts `depth` values in place. It says whether any is extreme: large, or below `smallest`.
-  bool prepare(Index depth, const MatrixUnit& unit, float smallest) const {
+  // Lifts `depth` values in place, and says whether any is large.
+  bool prepare(Index depth, const MatrixUnit& unit) const {
     const float flush_below = unit.flush_a_below;
     const I32 lowest = splat<I32>(unit.min_exponent_a);
     I32 found{};
     for (Index k = 0; k < depth; k += kLanes) {
       const F32 x = zero_below(load_first(values + k, depth - k), flush_below);
-      const I32 zero = x == 0, extreme = is_large(x) | ((abs(x) < smallest) & ~zero);
+      const I32 zero = x == 0, large = is_large(x);
       const I32 deficit = kModerateExponent - at_least(raw_exponent(x), lowest);
-      store(deficits + k, ((U32)deficit * 0x01010101 | (U32)zero) & ~(U32)extreme);
-      store(values + k, extreme ? x : x * kUp);
-      found |= extreme;
+      store(deficits + k, ((U32)deficit * 0x01010101 | (U32)zero) & ~(U32)large);
+      store(values + k, large ? x : x * kUp);
+      found |= large;
     }
     return any(found);
   }
 
   FAKELOWP_INLINE U8 deficit(int k) const { return (U8)splat<I32>(deficits[k]); }
 
-  bool has_extreme(int count) const {
-    return std::count(deficits, deficits + count, kDeficitOfExtreme) > 0;
+  // Rows are too many, and too far apart, for the CPU's own prefetcher.
+  FAKELOWP_INLINE void prefetch() const {
+    __builtin_prefetch(values + kCacheLine / sizeof *values);
+    __builtin_prefetch(deficits + kCacheLine / sizeof *deficits);
+  }
+
+  bool has_large(int count) const {
+    return std::count(deficits, deficits + count, kDeficitOfLarge) > 0;
   }
 
   float unlifted(int k) const {
-    return deficits[k] == kDeficitOfExtreme ? values[k] : values[k] * kDown;
+    return deficits[k] == kDeficitOfLarge ? values[k] : values[k] * kDown;
   }
 };
+
+// B comes in three forms. Each has value(k, vector) and codes(k), and in_lanes() moves codes to
+// their code_position. The two strips differ in where they read; from(k) skips k rows of one.
 
 // A block of a strip of B, decoded once for all rows of A.
 template <int kBlock>
 struct DecodedBlock {
   StripRow rows[kBlock];
   U8 row_codes[kBlock];
-  bool has_large;
+  bool has_extreme;  // A value that is large, or too small for the step.
 
   FAKELOWP_INLINE F32 value(int k, int vector) const { return rows[k][vector]; }
   FAKELOWP_INLINE U8 codes(int k) const { return row_codes[k]; }
   static FAKELOWP_INLINE U8 in_lanes(U8 codes) { return codes; }
 
   // Takes `count` rows from the strip, and pads them with +0.
-  template <class Strip>
+  template <int kLowestExponent, class Strip>
   FAKELOWP_INLINE void decode(const Strip strip, int count) {
-    U8 largest{};
+    U8 largest{}, below_least = ~U8{};  // Less 1, the code of a zero wraps around.
+    if constexpr (Strip::kIsPacked) {
+#pragma GCC unroll 32
+      for (int k = 0; k < kBlock; ++k) strip.prefetch(k);
+    }
     for (int k = 0; k < count; ++k) {
-      if constexpr (Strip::kIsPacked) strip.prefetch(k);
       const U8 codes = strip.codes(k);
       for (int j = 0; j < kStripVectors; ++j) rows[k][j] = strip.value(k, j);
       row_codes[k] = Strip::in_lanes(codes);
       largest = at_least(largest, codes);
+      below_least = at_most(below_least, codes - 1);
     }
-    has_large = !Strip::kIsPacked && any_byte(largest >= splat<U8>(kCodeBias + kModerateExponent));
+    has_extreme = !Strip::kIsPacked && any_byte(largest >= splat<U8>(kCodeOfLarge));
+    if constexpr (kLowestExponent > kLowestNormal)
+      has_extreme |= any_byte(below_least < splat<U8>(kLowestExponent + kCodeBias - 1));
     for (int k = count; k < kBlock; ++k) {
       for (F32& x : rows[k]) x = F32{};
       row_codes[k] = U8{};
@@ -123,7 +142,11 @@ class FloatStrip {
         flush_below_(std::get<MatrixUnit>(call.unit).flush_b_below),
         min_exponent_(std::get<MatrixUnit>(call.unit).min_exponent_b) {}
 
-  void skip(int count) { data_ += count * kPanelColumns; }
+  FAKELOWP_INLINE FloatStrip from(Index k) const {
+    FloatStrip rest = *this;
+    rest.data_ += k * kPanelColumns;
+    return rest;
+  }
 
   FAKELOWP_INLINE F32 value(int k, int vector) const {
     if (vector >= vectors_) return F32{};
@@ -135,7 +158,7 @@ class FloatStrip {
     for (int j = 0; j < kStripVectors; ++j) {
       const F32 x = value(k, j);
       const I32 exponent = at_least(raw_exponent(x), splat<I32>(min_exponent_));
-      const I32 code = at_most(exponent + kCodeBias, splat<I32>(kCodeBias + kModerateExponent));
+      const I32 code = at_most(exponent + kCodeBias, splat<I32>(kCodeOfLarge));
       codes |= (U32)(code & (x != 0)) << code_position(j);
     }
     return (U8)codes;
@@ -165,9 +188,10 @@ class PackedStrip {
       return first_column * packed.depth + k * kPanelColumns;
     };
     const Index own = start(block.first_column + column, block.first_k);
-    data_ = packed.panels.as<std::uint16_t>() + own;
     // A strip that lacks its second panel reads the first twice.
-    panel_stride_ = block.columns - column > kPanelColumns ? packed.depth * kPanelColumns : 0;
+    const bool whole = block.columns - column > kPanelColumns;
+    first_ = packed.panels.as<std::uint16_t>() + own;
+    second_ = first_ + offset_in_strip(0, 2, whole ? packed.depth * kPanelColumns : 0);
 
     // The product goes through a block's strips, then down k, then on to the next columns.
     const Index end_k = block.first_k + block.depth;
@@ -176,26 +200,33 @@ class PackedStrip {
                        : end_k < packed.depth ? start(block.first_column, end_k)
                                               : start(block.first_column + block.columns, 0);
     gap_ = next - (own + block.depth * kPanelColumns);
-    skip(0);
   }
 
-  FAKELOWP_INLINE void skip(int count) {
-    data_ += count * kPanelColumns;
-    left_ -= count;
-    ahead_ = kRowsAhead * kPanelColumns + (left_ <= kRowsAhead ? gap_ : 0);
+  FAKELOWP_INLINE PackedStrip from(Index k) const {
+    PackedStrip rest = *this;
+    rest.first_ += k * kPanelColumns;
+    rest.second_ += k * kPanelColumns;
+    rest.left_ -= k;
+    // GCC would otherwise keep an offset for each row of a block, on the stack.
+    asm("" : "+r"(rest.first_), "+r"(rest.second_));
+    return rest;
   }
 
   // Weights come from memory, in stretches too short for the CPU's own prefetcher.
   FAKELOWP_INLINE void prefetch(int k) const {
-    // A row of a strip is two vectors long. Rows take turns if both come from one line.
-    constexpr bool kTakeTurns = kLanes < 16;
-    for (int j = 0; j < kStripVectors; j += 2) {
-      if (kTakeTurns && j != 0) break;
-      const int vector = kTakeTurns ? k % 2 * 2 : j;
+    const Index ahead = kRowsAhead * kPanelColumns + (left_ <= kRowsAhead ? gap_ : 0);
+    const auto fetch = [&](const std::uint16_t* start) __attribute__((always_inline)) {
       // As an integer, since the address may lie beyond the last panel.
-      const std::uintptr_t here = reinterpret_cast<std::uintptr_t>(at(k, vector));
-      __builtin_prefetch(reinterpret_cast<const void*>(here + ahead_ * sizeof *data_));
-    }
+      const std::uintptr_t address =
+          reinterpret_cast<std::uintptr_t>(start) + ahead * sizeof *start;
+      asm volatile("");  // Keeps them apart: a burst would stall for want of buffers.
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(address + k * kPanelColumns * sizeof *start));
+    };
+    // Where a cache line holds several rows of a panel, the two halves take turns.
+    constexpr bool kTakeTurns = kPanelColumns * sizeof *first_ < kCacheLine;
+    if (!kTakeTurns || k % 2 == 0) fetch(first_);
+    if (!kTakeTurns || k % 2 == 1) fetch(second_);
   }
 
   FAKELOWP_INLINE F32 value(int k, int vector) const {
@@ -238,14 +269,12 @@ class PackedStrip {
   }
 
   FAKELOWP_INLINE const std::uint16_t* at(int k, int vector) const {
-    return data_ + offset_in_strip(k, vector, panel_stride_);
+    return (vector < 2 ? first_ : second_) + k * kPanelColumns + vector % 2 * kLanes;
   }
 
-  const std::uint16_t* data_;
-  Index panel_stride_;
-  Index left_;  // Rows, before the product turns to another strip,
-  Index gap_;   // which starts this far from the end of these.
-  Index ahead_;
+  const std::uint16_t *first_, *second_;  // The halves, of two vectors each.
+  Index left_;                            // Rows, before the product turns to another strip,
+  Index gap_;                             // which starts this far from the end of these.
   U8 lowest_field_;
 };
 

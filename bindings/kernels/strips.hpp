@@ -63,8 +63,9 @@ class FieldSearch {
     }
   }
 
-  // `a` and `b` start at k.
-  FAKELOWP_INLINE U8 largest(LiftedRow a, const Strip& b, Index k, U8 floor) const {
+  // In the block that starts at k.
+  FAKELOWP_INLINE U8 largest(LiftedRow a, const Strip& strip, Index k, U8 floor) const {
+    const Strip b = strip.from(k);
     U8 top{};
 #pragma GCC unroll 32
     for (int i = 0; i < kBlock; ++i) {
@@ -73,7 +74,7 @@ class FieldSearch {
     }
     const U8 field = Strip::field_of(top);
     if (any_byte(field < b.lowest_field())) [[unlikely]]
-      return from_codes(a, b, floor);
+      return from_codes(a, strip, k, floor);
     const U8 code = subtract_saturating(Strip::code_of(field), (U8)splat<I32>(least_[k / kBlock]));
     return Strip::in_lanes(at_least(code, floor));
   }
@@ -81,8 +82,9 @@ class FieldSearch {
  private:
   static constexpr int kLastField = 255 >> Strip::kFractionBits;
 
-  static __attribute__((noinline)) U8 from_codes(LiftedRow a, const Strip b, U8 floor) {
-    return largest_codes<kBlock>(a, b, Consecutive{}, floor);
+  static __attribute__((noinline)) U8 from_codes(LiftedRow a, const Strip& strip, Index k,
+                                                 U8 floor) {
+    return largest_codes<kBlock>(a.at(0, k), strip.from(k), Consecutive{}, floor);
   }
 
   alignas(64) std::int32_t relative_[kRowStrideA];  // These two are in all four bytes.
@@ -102,8 +104,7 @@ class StripSums {
         rows_(block.rows),
         depth_(block.depth) {
     for (Index row = 0; row < rows_; ++row)
-      has_extreme_[row] =
-          first_.at(row, 0).prepare(round_up(depth_, kBlock), unit, Step::kSmallestA);
+      has_large_[row] = first_.at(row, 0).prepare(round_up(depth_, kBlock), unit);
   }
 
   LiftedRow first_row() const { return first_; }
@@ -124,29 +125,26 @@ class StripSums {
   }
 
   template <class Strip>
-  FAKELOWP_INLINE void add(Strip strip) {
-    for (Index k = 0; k < depth_; k += kBlock, strip.skip(kBlock)) decode_and_add(strip, k);
+  FAKELOWP_INLINE void add(const Strip& strip, Index first_k = 0) {
+    for (Index k = first_k; k < depth_; k += kBlock) decode_and_add(strip, k);
   }
 
   // A lone row has nobody to share decoded weights with, so it takes them straight from memory.
   template <class Strip>
-  FAKELOWP_INLINE void add_to_lone_row(Strip strip, const FieldSearch<kBlock, Strip>& search) {
+  FAKELOWP_INLINE void add_to_lone_row(const Strip& strip,
+                                       const FieldSearch<kBlock, Strip>& search) {
     const LiftedRow a = first_;
-    const Index end = has_extreme_[0] ? 0 : depth_ / kBlock * kBlock;
-    Index k = 0;
+    const Index end = has_large_[0] ? 0 : depth_ / kBlock * kBlock;
     // Each block's search comes before the previous block's products, which hide its latency.
     U8 next = end ? search.largest(a, strip, 0, step_.floor()) : U8{};
-    for (; k < end; k += kBlock) {
+    for (Index k = 0; k < end; k += kBlock) {
       const U8 largest = next;
-      const Strip b = strip;
-      strip.skip(kBlock);
-      if (k + kBlock < end)
-        next = search.largest(a.at(0, k + kBlock), strip, k + kBlock, step_.floor());
-      if (!lifted_[0] || !step_.template try_add<true>(a.at(0, k), b, largest, sums_[0]))
-          [[unlikely]]
-        decode_and_add(b, k);
+      if (k + kBlock < end) next = search.largest(a, strip, k + kBlock, step_.floor());
+      if (!lifted_[0] ||
+          !step_.template try_add<true>(a.at(0, k), strip.from(k), largest, sums_[0])) [[unlikely]]
+        decode_and_add(strip, k);
     }
-    for (; k < depth_; k += kBlock, strip.skip(kBlock)) decode_and_add(strip, k);
+    add(strip, end);
   }
 
  private:
@@ -170,9 +168,10 @@ class StripSums {
   }
 
   template <class Strip>
-  __attribute__((noinline)) void decode_and_add(const Strip strip, Index k) {
+  __attribute__((noinline)) void decode_and_add(const Strip& strip, Index k) {
     DecodedBlock<kBlock> b;
-    b.decode(strip, static_cast<int>(std::min<Index>(kBlock, depth_ - k)));
+    b.template decode<Step::kLowestExponentOfB>(
+        strip.from(k), static_cast<int>(std::min<Index>(kBlock, depth_ - k)));
     add_block(b, k);
   }
 
@@ -184,8 +183,9 @@ class StripSums {
     for (Index row = 0; row < rows; ++row) largest[row] = step_.largest(first.at(row, 0), b);
     for (Index row = 0; row < rows; ++row) {
       const LiftedRow a = first.at(row, 0);
+      a.prefetch();
       const bool extreme =
-          b.has_large || !lifted_[row] || (has_extreme_[row] && a.has_extreme(kBlock));
+          b.has_extreme || !lifted_[row] || (has_large_[row] && a.has_large(kBlock));
       if (extreme || !step_.add(a, b, largest[row], sums_[row])) [[unlikely]]
         in_float_state(kDefaultFloatState, [=, this, &b] { add_in_general(a, b, row); });
     }
@@ -222,7 +222,7 @@ class StripSums {
   const MatrixUnit& unit_;
   const LiftedRow first_;
   const Index rows_, depth_;
-  bool has_extreme_[kBlockRows];
+  bool has_large_[kBlockRows];
   bool lifted_[kBlockRows];
   StripRow sums_[kBlockRows];
 };
@@ -241,10 +241,10 @@ void advance_by_strips(const DotCall& call, const Block& block) {
     if (block.rows == 1) {
       FieldSearch<Step::kBlock, Strip> search;
       search.prepare(sums.first_row(), block.depth);
-      return each_strip([&](Strip strip) { sums.add_to_lone_row(strip, search); });
+      return each_strip([&](const Strip& strip) { sums.add_to_lone_row(strip, search); });
     }
   }
-  each_strip([&](Strip strip) { sums.add(strip); });
+  each_strip([&](const Strip& strip) { sums.add(strip); });
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -279,6 +279,14 @@ def test_packed_weights_of_any_shape(format, isa, threads):
         check_kernels(normal(m, k), normal(k, n) / 50, None, fl.matrix_unit("hopper", format))
 
 
+@pytest.mark.parametrize("exponent", [-51, -52, -53, -54, -126])
+def test_a_faint_product_is_not_a_zero(exponent, isa):
+    """CDNA3 rounds it down, and gives its sign to a result that underflows."""
+    a, b = [[-(2.0**-126)], [2.0**-126]], [[2.0**exponent] * 3]
+    for c in 0, 1, 2.0**-120, -(2.0**-149):
+        check_kernels(a, b, np.full((2, 3), c), fl.matrix_unit("cdna3", "bf16"))
+
+
 @pytest.mark.parametrize("format", ["fp16", "e5m2fnuz"])
 def test_rounding_down_near_ties(format, rng, isa):
     """Sparse powers of two often sum to a tie, give or take bits that CDNA3 drops."""
