@@ -119,6 +119,14 @@ def get_profile(name_or_toml_path: ProfileLike) -> Profile:
     raise unknown("profile", str(wanted), [*PROFILES, "the path of a .toml file"])
 
 
+def is_built_in_profile(profile: Profile) -> bool:
+    """Whether its name alone gives this very arithmetic."""
+    found = PROFILES.get(profile.name.removesuffix(_WITH_TF32))
+    if found and profile.name.endswith(_WITH_TF32) and TF32 in dict(found.units):
+        found = replace(found, name=profile.name, tf32=True)
+    return found == profile and not profile.legacy
+
+
 @cache
 def _with_tf32(gpu: str) -> Profile:
     capable = [name for name in GPUS if TF32 in dict(PROFILES[name].units)]

@@ -14,10 +14,12 @@ ResultRule = Literal["declared", "stored", "widened"]
 
 class Numerics(NamedTuple):
     """`storage` rounds the node's float inputs and results, and `operands` what enters `unit`.
-    The other fields are those of the profile."""
+    With `saturate_results`, the rounding to a declared 16-bit dtype saturates. The other
+    fields are those of the profile."""
 
     storage: Conversion
     results: ResultRule
+    saturate_results: bool
     unit: Unit
     operands: tuple[Conversion, Conversion]
     operand_rounding: Rounding

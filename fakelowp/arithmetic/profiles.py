@@ -34,7 +34,7 @@ from fakelowp.arithmetic.formats import (
     get_format,
 )
 from fakelowp.arithmetic.numerics import Bias, Numerics, OperatorSet, ResultRule
-from fakelowp.arithmetic.rules import Rule
+from fakelowp.arithmetic.rules import Rule, combined_changes
 from fakelowp.arithmetic.selectors import NodeLabels, Selectors, get_selects
 from fakelowp.arithmetic.units import BlockUnit, Chain, Unit, check_unit, scale_of
 
@@ -118,7 +118,10 @@ class Profile:
     def _check_units(self) -> None:
         if not isinstance(self.units, Mapping | tuple):
             raise TypeError(f"units must map formats to units, not {self.units!r}")
-        by_format = {get_format(format): unit for format, unit in dict(self.units).items()}
+        try:
+            by_format = {get_format(format): unit for format, unit in dict(self.units).items()}
+        except ValueError as error:
+            raise ValueError(f"units: {error}") from None
         if unnamed := [format for format in by_format if format.name not in FORMATS]:
             raise ValueError(f"units are for the formats that tensors have, not for {unnamed[0]}")
         settle(self, "units", tuple(sorted(by_format.items(), key=lambda pair: pair[0].name)))
@@ -141,11 +144,8 @@ class Profile:
         if not isinstance(rules, list | tuple) or not all(isinstance(r, Rule) for r in rules):
             raise TypeError(f"rules must be a list of fl.Rule, not {rules!r}")
         settle(self, "rules", tuple(rules))
-        for rule in {tuple(rule.changes.items()): rule for rule in rules}.values():
-            try:
-                self._without_rules._changed_by(rule)
-            except (ValueError, TypeError) as error:
-                raise type(error)(f"the rule {str(rule)!r}: {error}") from None
+        for rule in {repr(rule.changes): rule for rule in rules}.values():
+            self._changed_by([rule])
 
     def with_rules(self, *rules: Rule) -> "Profile":
         """The same profile, with these rules after its own."""
@@ -170,10 +170,7 @@ class Profile:
             return self
         chosen = tuple(i for i, rule in enumerate(self.rules) if rule.where.matches(node))
         if chosen not in self._by_rules:
-            changed = self._without_rules
-            for index in chosen:
-                changed = changed._changed_by(self.rules[index])
-            self._by_rules[chosen] = changed
+            self._by_rules[chosen] = self._changed_by([self.rules[i] for i in chosen])
         return self._by_rules[chosen]
 
     @cached_property
@@ -184,17 +181,24 @@ class Profile:
     def _by_rules(self) -> dict[tuple[int, ...], "Profile"]:
         return {}
 
-    def _changed_by(self, rule: Rule) -> "Profile":
-        implied: dict[str, Any] = {}
-        if rule.storage and rule.storage != FP16:
+    def _changed_by(self, rules: Sequence[Rule]) -> "Profile":
+        changes = combined_changes(rules)
+        storage, unit = changes.get("storage"), changes.get("unit")
+        implied: dict[str, Any] = {"rules": ()}
+        if storage and storage != FP16:
             implied |= {"operators": "general", "fusions": ()}
-        if rule.storage:
-            implied |= {"dtypes": "storage", "unit": self._unit_for(rule.storage, tf32=False)}
-        if rule.storage == FP32:
+        if storage:
+            implied |= {"dtypes": "storage", "unit": self._unit_for(storage, tf32=False)}
+        if storage == FP32:
             implied |= {"saturate": False}
-        if rule.unit:
-            implied |= {"units": dict.fromkeys([FP32, FP16, BF16], rule.unit), "tf32": False}
-        return replace(self, **implied | rule.changes)
+        if unit:
+            units = {format: own for format, own in self.units if format == TF32}
+            implied |= {"units": units | dict.fromkeys([FP32, FP16, BF16], unit), "tf32": False}
+        try:
+            return replace(self, **implied | changes)
+        except (ValueError, TypeError) as error:
+            names = " with ".join(repr(str(rule)) for rule in rules)
+            raise type(error)(f"the rule {names}: {error}") from None
 
     def resolve(
         self, node: NodeLabels = _UNLABELLED, dtypes: Sequence[np.dtype[Any]] = ()
@@ -227,6 +231,7 @@ class Profile:
         return Numerics(
             storage=Conversion(storage, saturates(storage)),
             results=results,
+            saturate_results=self.saturate and results == "declared",
             unit=unit,
             operands=(a, b),
             operand_rounding=self.tf32_rounding if unit.input == TF32 else "nearest_even",
@@ -273,3 +278,7 @@ class Profile:
 
     def __str__(self) -> str:
         return self.name
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the caches, so that a pickle does not depend on what the profile has run."""
+        return {key: value for key, value in vars(self).items() if not key.startswith("_")}

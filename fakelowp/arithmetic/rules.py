@@ -9,7 +9,7 @@ from fakelowp.arithmetic.fields import check_type, settle
 from fakelowp.arithmetic.formats import FP32, Format, check_format
 from fakelowp.arithmetic.numerics import Bias
 from fakelowp.arithmetic.selectors import Select, SelectLike, get_select
-from fakelowp.arithmetic.units import Chain, Unit
+from fakelowp.arithmetic.units import Chain, Unit, check_unit
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Rule:
         settle(self, "where", get_select(self.where))
         check_type(self, str, "name")
         check_format(self, "storage")
+        if self.unit is not None:
+            check_unit(self.unit)
         if not self.changes:
             raise ValueError(f"the rule {str(self)!r} changes nothing; give it storage, say")
 
@@ -70,6 +72,20 @@ class Rule:
 
     def __str__(self) -> str:
         return self.name or str(self.where)
+
+
+def combined_changes(rules: Sequence[Rule]) -> dict[str, Any]:
+    """The last rule wins, also with what it only implies."""
+    changes: dict[str, Any] = {}
+    for rule in rules:
+        if rule.storage:
+            changes.pop("unit", None)
+        if rule.storage == FP32:
+            changes.pop("saturate", None)
+        if rule.unit:
+            changes.pop("tf32", None)
+        changes |= rule.changes
+    return changes
 
 
 def describe_unmatched(rules: Sequence[Rule]) -> str:

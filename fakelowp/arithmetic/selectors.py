@@ -1,7 +1,7 @@
 """The one language that selects nodes, on every route."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from fakelowp.arithmetic.fields import check_choice, settle
 
 Phase = Literal["forward", "backward"]
-Patterns: TypeAlias = str | Iterable[str]
+Patterns: TypeAlias = str | Sequence[str]
 
 _PATTERN_FIELDS = "any", "op", "name", "module"
 _CONDITION = re.compile(r"(?:^|,)\s*(any|op|name|module|phase)\s*=")
@@ -88,6 +88,8 @@ class Select:
             patterns = tuple(given) if isinstance(given, list | tuple) else (given,)
             if not all(isinstance(pattern, str) for pattern in patterns):
                 raise TypeError(f"{field} must be a pattern or a list of patterns, not {given!r}")
+            if isinstance(given, list) and not given:
+                raise ValueError(f"{field} is an empty list; leave it out to select every node")
             settle(self, field, patterns)
         if self.phase is not None:
             check_choice(self, "phase", get_args(Phase))
@@ -103,6 +105,9 @@ class Select:
         labels = {"op": node.operators, "name": [node.name], "module": ["", *node.modules]}
         labels["any"] = [*node.operators, node.name, *node.modules]
         return all(matcher.matches(labels[field]) for field, matcher in self._matchers.items())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_matchers"}
 
     @property
     def may_name_modules(self) -> bool:

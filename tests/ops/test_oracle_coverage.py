@@ -20,7 +20,7 @@ def test_some_case_reaches_each_definition_of_each_operator():
     assert reached == registered
 
 
-def test_the_oracles_use_only_sessions_and_profiles():
+def test_the_oracles_use_only_sessions_profiles_and_matrix_units():
     """An oracle that borrowed the product's code would share its faults."""
     imported, used = set(), set()
     for path in Path(spec.__file__).parent.glob("*.py"):
@@ -31,4 +31,4 @@ def test_the_oracles_use_only_sessions_and_profiles():
                 case ast.Attribute(value=ast.Name(id="fl")):
                     used.add(node.attr)
     assert imported == {"import fakelowp as fl"}
-    assert used <= {"Chain", "Profile", "Session", "get_profile"}
+    assert used <= {"Chain", "Profile", "Session", "get_profile", "matrix_unit", "mma"}

@@ -13,6 +13,7 @@ import pytest
 from spec.arithmetic import ARITHMETICS
 from spec.checking import disagreements
 
+from fakelowp.ops.core import long_sums
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.custom import operators
@@ -114,6 +115,13 @@ FAULTS = [
         "ctx.float32(bias)",
     ),
     Fault(
+        "LayerNormalization",
+        "float32 statistics are rounded to the data's dtype",
+        normalization.layer_normalization,
+        "ctx.write_statistic(mean)",
+        "ctx.write(mean)",
+    ),
+    Fault(
         "GroupNormalization",
         "it rounds before the scale",
         normalization._normalize_groups,
@@ -178,15 +186,29 @@ FAULTS = [
         "ReduceSum",
         "the terms are added backwards",
         Term.reduce,
-        "(op, lines,",
-        "(op, lines[:, ::-1].copy(),",
+        "(self.kernels, lines,",
+        "(self.kernels, lines[:, ::-1].copy(),",
+    ),
+    Fault(
+        "ReduceSum",
+        "the blocks' sums are one chain",
+        long_sums.sum_in_blocks,
+        "sums, TO_FP32, block)",
+        "sums, TO_FP32, 0)",
+    ),
+    Fault(
+        "Softmax",
+        "its sum is never blocked",
+        Context.softmax,
+        "0 < self.numerics.sum_block <",
+        "0 > self.numerics.sum_block >",
     ),
     Fault(
         "AveragePool",
         "the window is added backwards",
         pooling.average_pool,
-        "_taps(ctx.store(x), axes, 0)",
-        "[*_taps(ctx.store(x), axes, 0)][::-1]",
+        "_taps(stored, axes, 0)",
+        "[*_taps(stored, axes, 0)][::-1]",
     ),
     Fault(
         "Einsum",
@@ -260,8 +282,8 @@ FAULTS = [
         "Dropout",
         "it multiplies by the reciprocal",
         generators.dropout,
-        "/ (1 - ratio)",
-        "* (1 / (1 - ratio))",
+        "(kept)) / (1 - ratio)",
+        "(kept)) * (1 / (1 - ratio))",
     ),
     Fault(
         "Int8Quantize", "ties go away from zero", operators.int8_quantize, '"rint"', '"round_away"'

@@ -1,6 +1,7 @@
 """Activation functions, and the two softmaxes."""
 
 import math
+from functools import partial
 
 from spec.cases import ALL_PAIRS, LINE, Case, normal, oracle, planted
 from spec.elementwise import one_step
@@ -9,7 +10,6 @@ from spec.scalars import (
     INFINITY,
     ONE,
     ZERO,
-    add_up,
     along,
     each,
     erf,
@@ -87,17 +87,17 @@ def gelu(arithmetic, x, *, approximate="none"):
     return arithmetic.write(each(activate, arithmetic.read(x)))
 
 
-def softmax_row(row):
+def softmax_row(arithmetic, row):
     peak = largest(row)
     exponentials = [exp(x - peak) for x in row]
-    total = add_up(exponentials)
+    total = arithmetic.add_up(exponentials)
     return [e / total for e in exponentials]
 
 
-def log_softmax_row(row):
+def log_softmax_row(arithmetic, row):
     peak = largest(row)
     shifted = [x - peak for x in row]
-    below_the_peak = add_up(exp(x) for x in shifted if x != 0)
+    below_the_peak = arithmetic.add_up(ZERO if x == 0 else exp(x) for x in shifted)
     other_peaks = f32(shifted.count(0) - 1)
     logarithm = log1p(below_the_peak + other_peaks)
     return [x - logarithm for x in shifted]
@@ -112,12 +112,12 @@ def over_rows(name, row_function):
         Case([[0.3, 2.1, -1.2, 2.1, 0.7, 2.1], [-math.inf] * 6]),
     )
     def along_one_axis(arithmetic, x, *, axis=-1):
-        return arithmetic.write(along(axis, row_function, arithmetic.read(x)))
+        return arithmetic.write(along(axis, partial(row_function, arithmetic), arithmetic.read(x)))
 
     @oracle(name, Case(normal(2, 3, 4), opset=11), Case(normal(2, 3, 4), axis=0, opset=11))
     def before_opset_13(arithmetic, x, *, axis=1):
         rows = arithmetic.read(x).reshape(math.prod(x.shape[:axis]), -1)
-        return arithmetic.write(along(1, row_function, rows)).reshape(x.shape)
+        return arithmetic.write(along(1, partial(row_function, arithmetic), rows)).reshape(x.shape)
 
 
 over_rows("Softmax", softmax_row)

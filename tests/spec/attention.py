@@ -37,6 +37,7 @@ def mask_terms(arithmetic, mask, shape):
     "Attention",
     Case(Q, K, V),
     Case(Q, K, V, MASK, scale=0.37),
+    Case(Q, K, V, MASK.astype(f32)),
     Case(Q, K, V, NO_KEY_FOR_ROW_1),
     Case(Q, K, V, np.where(NO_KEY_FOR_ROW_1, 0, -3.4e38)),
     Case(Q, K, V, MASK[:, :3], is_causal=1),
@@ -114,7 +115,7 @@ def attention(
         added = [-INFINITY if is_hidden(b, i, j) else terms[b, h, i, j] for j in range(key_count)]
         masked = [score + term for score, term in zip(capped, added, strict=True)]
         sees_nothing = all(term == -INFINITY for term in added)
-        probabilities = [ZERO] * key_count if sees_nothing else softmax_row(masked)
+        probabilities = [ZERO] * key_count if sees_nothing else softmax_row(arithmetic, masked)
         weights = arithmetic.operand(probabilities)
         y[b, h, i] = [arithmetic.dot(weights, column) for column in values[b, shared].T]
         exposed[b, h, i] = [scores, capped, masked, probabilities][qk_matmul_output_mode]

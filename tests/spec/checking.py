@@ -19,7 +19,7 @@ def disagreements(operator, arithmetic):
 def compare(oracle, case, arithmetic):
     for inputs in _as_feeds_and_constants(case, arithmetic.declared):
         actual = _run(oracle, case, inputs, arithmetic.profile)
-        expected = _expect(oracle, case, inputs, arithmetic)
+        expected = _expect(oracle, case, inputs, arithmetic.for_graph(_dtypes(case, inputs)))
         constants = [i for i, x in enumerate(inputs) if isinstance(x, Constant)]
         for output in range(case.outputs):
             if difference := bit_difference(actual[output], expected[output]):
@@ -58,6 +58,13 @@ def _as_feeds_and_constants(case, declared):
         first, *others = inputs
         yield [first, *(x if x is None else x.view(Constant) for x in others)]
         yield [first.view(Constant), *others]
+
+
+def _dtypes(case, inputs):
+    """Those of the graph's tensors."""
+    cast_to = [case.attributes["to"]] if "to" in case.attributes else []
+    given = [x.dtype for x in inputs if x is not None]
+    return [*given, *map(helper.tensor_dtype_to_np_dtype, cast_to)]
 
 
 def _expect(oracle, case, inputs, arithmetic):

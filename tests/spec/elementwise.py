@@ -66,6 +66,7 @@ one_step(
     Case(uniform(0, 4, 40), normal(40)),
     *(Case(LINE, exponent) for exponent in (2.0, 3.0, 0.5, -0.5)),
     Case(normal(20), integers(-3, 5, 20)),
+    Case(uniform(0, 4, 40), normal(40).astype(f32)),
 )
 
 one_step("Equal", operator.eq, *PAIRS)
@@ -145,7 +146,7 @@ def convert(arithmetic, x, dtype, saturating):
         return each(lambda x: x != 0, x)
     if dtype.kind in "iu":
         return each(lambda x: to_integer(x, dtype), x) if is_float(x) else x.astype(dtype)
-    x = arithmetic.write(x.astype(np.float32))
+    x = arithmetic.write(x.astype(np.float32), np.float32)
     if saturating and ml_dtypes.finfo(dtype).bits <= 8:
         x = saturate(x, dtype)
     return x.astype(dtype)
@@ -163,6 +164,11 @@ def convert(arithmetic, x, dtype, saturating):
         for saturating in (0, 1)
     ),
     Case(integers(-70000, 70000, 30), to=TensorProto.FLOAT),
+    # Positions in a long sequence, which a 16-bit model turns into float32 angles.
+    *(
+        Case([257, 1001, 4099], to=getattr(TensorProto, name))
+        for name in ("FLOAT", "FLOAT16", "BFLOAT16")
+    ),
     Case(integers(-70000, 70000, 30), to=TensorProto.INT16),
     Case(booleans(8), to=TensorProto.FLOAT),
 )

@@ -39,7 +39,7 @@ def layer_norm(arithmetic, x, gamma=None, beta=None, *, axis=1, epsilon=EPSILON)
     x, gamma, beta = map(arithmetic.read, (x, gamma, beta))
     results, means, deviations = [], [], []
     for row in x.reshape(math.prod(x.shape[:axis]), -1):
-        center, variance = mean_and_variance(row)
+        center, variance = mean_and_variance(arithmetic, row)
         deviation = np.sqrt(variance + epsilon)
         results.append([(value - center) / deviation for value in row])
         means.append(center)
@@ -136,9 +136,11 @@ BAGS = integers(0, ROWS - 1, 14), [3, 0, 1, 10]
         for weights, mode in [(None, "sum"), (normal(14), "sum"), (None, "mean")]
     ),
     Case(planted(normal(2, 3), 1e-7, -0.0), [0, 1], [1, 1], [300.3, 7e4], bits=0, mode="sum"),
+    Case([[7e4]], [0], [1], None, bits=0, mode="sum"),
     domain=DOMAIN,
 )
 def embedding_bag(arithmetic, table, indices, lengths, weights, *, bits, mode):
+    table = np.asarray(table)  # Unlike other constants, a table does not saturate.
     rows = (
         np.array([dequantized_row(row, bits) for row in table]) if bits else arithmetic.read(table)
     )

@@ -200,5 +200,6 @@ def dropout(arithmetic, x, ratio=None, training=False, *, seed=0):
     if not training:
         return arithmetic.move(x), np.ones(x.shape, bool)
     mask = np.random.RandomState(seed).uniform(0, 1, x.shape) >= ratio
-    y = each(lambda x, is_kept: x * f32(is_kept) / (ONE - f32(ratio)), arithmetic.read(x), mask)
+    x = arithmetic.read(x)
+    y = each(lambda x, is_kept: x * f32(is_kept) / (ONE - x.dtype.type(ratio)), x, mask)
     return arithmetic.write(y), mask

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from spec.cases import Case, normal, oracle, planted, uniform
-from spec.scalars import ONE, each, f32, mean, tabulate
+from spec.scalars import ONE, each, f32, tabulate
 
 EPSILON = f32(1e-5)
-MOMENTUM = f32(0.9)
+MOMENTUM = 0.9  # Unlike a given attribute, the default is not float32 until after 1 - momentum.
 # Off centre, so that the mean of the squares less the square of the mean would round differently.
 SEQUENCES = normal(2, 3, 11) + 1.5
 IMAGES = normal(2, 6, 3, 3) + 1.5
@@ -16,20 +16,20 @@ SPECIAL_ROWS = np.array([[0.3] * 3, [-0.0] * 3, [300, -300, 1], [7e4, 1, 2], [1e
 SCALE, BIAS = normal(6), normal(6, seed=1)
 
 
-def mean_and_variance(values):
-    center = mean(values)
-    return center, mean([(x - center) * (x - center) for x in values])
+def mean_and_variance(arithmetic, values):
+    center = arithmetic.mean(values)
+    return center, arithmetic.mean([(x - center) * (x - center) for x in values])
 
 
 def inverse_deviation(variance, epsilon):
     return ONE / np.sqrt(variance + epsilon)
 
 
-def standardize(x, rows, epsilon):
+def standardize(arithmetic, x, rows, epsilon):
     """Also returns the mean and the inverse deviation of each of the `rows` equal parts of `x`."""
     results, means, inverses = [], [], []
     for row in x.reshape(rows, -1):
-        center, variance = mean_and_variance(row)
+        center, variance = mean_and_variance(arithmetic, row)
         inverse = inverse_deviation(variance, epsilon)
         results.append([(value - center) * inverse for value in row])
         means.append(center)
@@ -56,11 +56,12 @@ def per_channel(values, x):
     Case(SEQUENCES, normal(11), normal(11, seed=1), outputs=3),
     Case(SEQUENCES, normal(3, 11), axis=1, epsilon=0.3, outputs=3),
     Case(normal(2, 70), normal(70), normal(70, seed=1)),
+    Case(SEQUENCES, normal(11).astype(f32), normal(11, seed=1).astype(f32), outputs=3),
     Case(SPECIAL_ROWS, planted(normal(3), 1e5), normal(3, seed=1)),
 )
 def layer_normalization(arithmetic, x, scale, bias=None, *, axis=-1, epsilon=EPSILON):
     x, scale, bias = map(arithmetic.read, (x, scale, bias))
-    standard, means, inverses = standardize(x, math.prod(x.shape[:axis]), epsilon)
+    standard, means, inverses = standardize(arithmetic, x, math.prod(x.shape[:axis]), epsilon)
     return (
         arithmetic.write(scale_and_shift(standard, scale, bias)),
         arithmetic.write(means, f32).reshape(shape_of_statistics(x, axis)),
@@ -73,14 +74,15 @@ def layer_normalization(arithmetic, x, scale, bias=None, *, axis=-1, epsilon=EPS
     Case(SEQUENCES, normal(11)),
     Case(SEQUENCES, normal(3, 11), axis=1, epsilon=0.3),
     Case(SPECIAL_ROWS, normal(3)),
+    Case(SEQUENCES, normal(11).astype(f32)),
 )
 def rms_normalization(arithmetic, x, scale, *, axis=-1, epsilon=EPSILON):
-    x, scale = arithmetic.read(x), arithmetic.read(scale)
+    x, scale, dtype = arithmetic.read(x), arithmetic.read(scale), scale.dtype
     results = []
     for row in x.reshape(math.prod(x.shape[:axis]), -1):
-        inverse = inverse_deviation(mean([value * value for value in row]), epsilon)
+        inverse = inverse_deviation(arithmetic.mean([value * value for value in row]), epsilon)
         results.append([value * inverse for value in row])
-    return arithmetic.write(scale_and_shift(np.reshape(results, x.shape), scale, None))
+    return arithmetic.write(scale_and_shift(np.reshape(results, x.shape), scale, None), dtype)
 
 
 @oracle(
@@ -92,7 +94,7 @@ def rms_normalization(arithmetic, x, scale, *, axis=-1, epsilon=EPSILON):
 )
 def group_normalization(arithmetic, x, scale, bias, *, num_groups, epsilon=EPSILON):
     x, scale, bias = map(arithmetic.read, (x, scale, bias))
-    standard, _, _ = standardize(x, len(x) * num_groups, epsilon)
+    standard, _, _ = standardize(arithmetic, x, len(x) * num_groups, epsilon)
     scale, bias = (per_channel(v.repeat(x.shape[1] // len(v)), x) for v in (scale, bias))
     return arithmetic.write(scale_and_shift(standard, scale, bias))
 
@@ -109,6 +111,9 @@ BATCH = IMAGES, SCALE, BIAS, normal(6, seed=2), uniform(0.1, 3, 6)
     "BatchNormalization",
     Case(*BATCH),
     Case(*BATCH, epsilon=0.3),
+    Case(*BATCH, training_mode=1, outputs=3),
+    Case(IMAGES, *(x.astype(f32) for x in BATCH[1:]), training_mode=1, outputs=3),
+    Case(*BATCH[:3], *(x.astype(f32) for x in BATCH[3:]), training_mode=1, outputs=3),
     Case(*BATCH, training_mode=1, momentum=0.9, outputs=3),
     Case(*BATCH, training_mode=1, momentum=0.37, outputs=3),
 )
@@ -116,17 +121,18 @@ def batch_normalization(arithmetic, *inputs, epsilon=EPSILON, momentum=MOMENTUM,
     x, scale, bias, old_means, old_variances = map(arithmetic.read, inputs)
     means, variances = old_means, old_variances
     if training_mode:
-        means, variances = np.transpose([mean_and_variance(c.ravel()) for c in x.swapaxes(0, 1)])
+        channels = [channel.ravel() for channel in x.swapaxes(0, 1)]
+        means, variances = np.transpose([mean_and_variance(arithmetic, c) for c in channels])
 
     def normalized(n, c, *position):
         factor = scale[c] * inverse_deviation(variances[c], epsilon)
         return (x[n, c, *position] - means[c]) * factor + bias[c]
 
     def running(old, new):
-        return old * momentum + new * (ONE - momentum)
+        return old * f32(momentum) + new * f32(1 - float(momentum))
 
     return (
         arithmetic.write(tabulate(x.shape, normalized)),
-        arithmetic.write(each(running, old_means, means)),
-        arithmetic.write(each(running, old_variances, variances)),
+        arithmetic.write(each(running, old_means, means), inputs[3].dtype),
+        arithmetic.write(each(running, old_variances, variances), inputs[4].dtype),
     )

@@ -3,12 +3,13 @@
 import numpy as np
 
 from spec.cases import ABOVE_A_TIE, Case, normal, oracle, planted
-from spec.scalars import ONE, add_up, each, tabulate
+from spec.scalars import ONE, each, tabulate
 
 A, B = normal(4, 19), normal(19, 5)
 # The first three are beyond the range of e4m3, of fp16 and of bf16.
 EXTREMES = 500, -7e4, 3.4e38, ABOVE_A_TIE, np.inf, 1e-7
 EXTREME_PAIR = planted(normal(7, 3), *EXTREMES), planted(normal(3, 7) / 9, *EXTREMES)
+TF32_TIES = planted(normal(4, 19), 1 + 2**-11, -1 - 2**-11, 1 + 3 * 2**-11)
 
 
 def matrix_product(arithmetic, a, b):
@@ -30,6 +31,7 @@ def matrix_product(arithmetic, a, b):
     Case(normal(19), B),
     Case(A, normal(19)),
     Case(*EXTREME_PAIR),
+    Case(TF32_TIES, TF32_TIES.T),
     Case([[-0.0, 0.0]], [[1.0], [-1.0]]),
 )
 def matmul(arithmetic, a, b):
@@ -97,7 +99,8 @@ def einsum(arithmetic, *inputs, equation):
     if not later and set(labels) == set(output):
         return contract(lambda line: line[0], [(labels, y)], output, sizes)
     if not later:
-        return arithmetic.write(contract(add_up, [(labels, arithmetic.read(y))], output, sizes))
+        sums = contract(arithmetic.add_up, [(labels, arithmetic.read(y))], output, sizes)
+        return arithmetic.write(sums)
     while later:
         (next_labels, x), *later = later
         needed = output + "".join(labels for labels, _ in later)

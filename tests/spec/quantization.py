@@ -61,6 +61,7 @@ def quantize_linear(arithmetic, x, scale, zero=None, *, axis=1, block_size=0, **
 @oracle(
     "DequantizeLinear",
     Case(codes(60), SCALE),
+    Case(codes(60), np.float16(SCALE)),
     Case(codes(60), SCALE, np.uint8(131)),
     Case(codes(30, dtype=np.int16), SCALE, np.int16(-7)),
     Case(codes(30, dtype=np.int32), f32(1.7e-7)),
@@ -71,7 +72,7 @@ def quantize_linear(arithmetic, x, scale, zero=None, *, axis=1, block_size=0, **
 def dequantize_linear(arithmetic, x, scale, zero=None, *, axis=1, block_size=0):
     zero = np.zeros(scale.shape, x.dtype) if zero is None else zero
     scale, zero = (spread_over(x, values, axis, block_size) for values in (scale, zero))
-    y = each(lambda code, scale, zero: f32(float(code) - float(zero)) * scale, x, scale, zero)
+    y = each(lambda code, scale, zero: f32(float(code) - float(zero)) * f32(scale), x, scale, zero)
     return arithmetic.write(y, scale.dtype)
 
 

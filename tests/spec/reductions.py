@@ -1,12 +1,13 @@
 """Reductions, running sums, orderings and ranges."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from spec.arithmetic import is_float
 from spec.cases import Case, normal, oracle, planted, uniform
-from spec.scalars import INFINITY, ONE, ZERO, add_up, along, largest, mean, minimum, tabulate
+from spec.scalars import INFINITY, ONE, ZERO, along, largest, minimum, tabulate
 
 BLOCK = normal(3, 4, 7)
 # Values that differ, but tie once they are stored in a narrow format.
@@ -56,21 +57,21 @@ def reduction(name, fold):
     def reduce(arithmetic, x, axes=(), *, keepdims=1, noop_with_empty_axes=0):
         if len(axes) == 0 and not noop_with_empty_axes:
             axes = range(x.ndim)
-        y = arithmetic.write(fold_axes(fold, arithmetic.read(x), axes))
+        y = arithmetic.write(fold_axes(partial(fold, arithmetic), arithmetic.read(x), axes))
         return y if keepdims else y.squeeze(tuple(axes))
 
 
-reduction("ReduceL2", lambda values: np.sqrt(add_up(x * x for x in values)))
-reduction("ReduceMax", largest)
-reduction("ReduceMean", mean)
-reduction("ReduceMin", smallest)
-reduction("ReduceProd", product)
-reduction("ReduceSum", add_up)
+reduction("ReduceL2", lambda arithmetic, xs: np.sqrt(arithmetic.add_up(x * x for x in xs)))
+reduction("ReduceMax", lambda _, xs: largest(xs))
+reduction("ReduceMean", lambda arithmetic, xs: arithmetic.mean(xs))
+reduction("ReduceMin", lambda _, xs: smallest(xs))
+reduction("ReduceProd", lambda _, xs: product(xs))
+reduction("ReduceSum", lambda arithmetic, xs: arithmetic.add_up(xs))
 
 
 @oracle("GlobalAveragePool", Case(normal(2, 3, 5, 7)), Case(SPECIAL_ROWS[None]))
 def global_average_pool(arithmetic, x):
-    return arithmetic.write(fold_axes(mean, arithmetic.read(x), range(2, x.ndim)))
+    return arithmetic.write(fold_axes(arithmetic.mean, arithmetic.read(x), range(2, x.ndim)))
 
 
 @oracle("GlobalMaxPool", Case(normal(2, 3, 5, 7)), Case(SPECIAL_ROWS[None]))

@@ -7,7 +7,7 @@ from operator import add
 import numpy as np
 
 from spec.cases import DOMAIN, Case, normal, oracle, planted
-from spec.scalars import HALF, ONE, along, f32, replaced
+from spec.scalars import HALF, ONE, ZERO, along, f32, replaced
 
 PYTORCH_ANTIALIAS_COEFFICIENT = -0.5
 
@@ -182,20 +182,27 @@ def resize(
         for sizes, steps in [([3, 3], [5 / 3, 7 / 3]), ([8, 4], [4 / 7, 1.9]), ([5, 2], [1.0, 3.5])]
         for mode in ("linear", "cubic")
     ),
+    Case([0, 0, 0, 0, np.inf, 0, 0], sizes=[3], steps=[7 / 3], mode="linear"),
     domain=DOMAIN,
 )
 def antialiased_resize(arithmetic, x, *, sizes, steps, mode):
     weight_at, radius = filter_and_radius(mode, PYTORCH_ANTIALIAS_COEFFICIENT)
 
     def resized(line, size, step):
-        widening, results = max(step, ONE), []
+        widening, windows = max(step, ONE), []
         for i in range(size):
             center = step * (f32(i) + HALF)
             first = max(int(center - radius * widening + HALF), 0)
             end = min(int(center + radius * widening + HALF), len(line))
             distances = [(f32(j) - center + HALF) * (ONE / widening) for j in range(first, end)]
-            results.append(blend(line[first:end], normalized(list(map(weight_at, distances)))))
-        return results
+            windows.append((first, normalized(list(map(weight_at, distances)))))
+        # A shorter window is filled up with weights of zero, on the pixels that follow it.
+        longest = max(len(weights) for _, weights in windows)
+        extended = line + line[-1:] * longest
+        return [
+            blend(extended[first : first + longest], weights + [ZERO] * (longest - len(weights)))
+            for first, weights in windows
+        ]
 
     y = arithmetic.read(x)
     for axis in range(-1, -len(sizes) - 1, -1):

@@ -62,17 +62,6 @@ def minimum(a, b):
     return a + b if np.isnan(a) or np.isnan(b) else min(a, b, key=_rank)
 
 
-def add_up(values):
-    total = ZERO
-    for value in values:
-        total = total + value
-    return total
-
-
-def mean(values):
-    return add_up(values) / f32(len(values))
-
-
 def largest(values):
     result = -INFINITY
     for value in values:

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from spec.arithmetic import ARITHMETICS
-from spec.cases import ORACLES, Case
+from spec.arithmetic import ARITHMETICS, FLOAT64, FOR_CASTS, FOR_PRODUCTS
+from spec.cases import ORACLES
 from spec.checking import bit_difference, compare, disagreements
-from spec.normalization import BATCH
 from spec.scalars import f32, fma
 
 
@@ -17,33 +16,51 @@ def test_operator_matches_its_oracle(operator, arithmetic):
     assert not found, "\n".join(found)
 
 
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="the operator departs from the manual"
-)
+@pytest.mark.parametrize("arithmetic", FOR_PRODUCTS, ids=str)
 @pytest.mark.parametrize(
-    ("operator", "case"),
-    [
-        pytest.param(
-            "AntialiasedResize",
-            Case([0, 0, 0, 0, np.inf, 0, 0], sizes=[3], steps=[7 / 3], mode="linear"),
-            id="an infinity outside a window does not reach it",
-        ),
-        pytest.param(
-            "BatchNormalization",
-            Case(*BATCH, training_mode=1, outputs=3),
-            id="the default momentum is 0.9 in float32",
-        ),
-        pytest.param(
-            "EmbeddingBag",
-            Case([[7e4]], [0], [1], None, bits=0, mode="sum"),
-            id="a constant table saturates",
-        ),
-    ],
+    "operator", ["Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"]
 )
-def test_known_departures(operator, case):
-    """Once an operator is fixed, move its case to its oracle."""
-    (oracle,) = ORACLES[operator]
-    assert not [found for arithmetic in ARITHMETICS for found in compare(oracle, case, arithmetic)]
+def test_a_product_takes_the_unit_for_its_dtype(operator, arithmetic):
+    found = list(disagreements(operator, arithmetic))
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("arithmetic", FOR_CASTS, ids=str)
+@pytest.mark.parametrize("operator", ["Cast", "CastLike"])
+def test_a_cast_passes_through_storage_where_any_graph_is_cast(operator, arithmetic):
+    found = list(disagreements(operator, arithmetic))
+    assert not found, "\n".join(found)
+
+
+BASIC = [
+    *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Relu", "Clip", "Max", "Min", "Range"),
+    *("Add", "Sub", "Mul", "Div", "Reciprocal", "Sqrt", "IsInf", "IsNaN", "Equal"),
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "ArgMax", "ArgMin", "TopK"),
+]
+
+
+@pytest.mark.parametrize("operator", BASIC)
+def test_ieees_basic_operations_are_exact_in_float64(operator):
+    found = list(disagreements(operator, FLOAT64))
+    assert not found, "\n".join(found)
+
+
+WITH_OTHER_RESULTS = "Cast", "CastLike", "EmbeddingBag"
+
+
+@pytest.mark.parametrize("operator", sorted(ORACLES.keys() - {*BASIC, *WITH_OTHER_RESULTS}))
+def test_float64_is_otherwise_only_moved_or_left_to_the_host(operator):
+    for oracle in ORACLES[operator]:
+        for case in oracle.cases:
+            if case.inputs[0].dtype == np.float64:
+                assert _float64_outcome(oracle, case) in ([], "host")
+
+
+def _float64_outcome(oracle, case):
+    try:
+        return list(compare(oracle, case, FLOAT64))
+    except NotImplementedError as error:
+        return "host" if "basic operations are emulated in float64" in str(error) else error
 
 
 def test_the_comparison_is_by_bits():

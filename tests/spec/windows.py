@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from spec.cases import ABOVE_A_TIE, Case, normal, oracle, planted, uniform
-from spec.scalars import ZERO, add_up, f32, largest, tabulate
+from spec.scalars import ZERO, f32, largest, tabulate
 
 
 class Windows:
@@ -138,7 +138,7 @@ def average_pool(arithmetic, x, *, kernel_shape, count_include_pad=0, **geometry
 
     def average(n, c, *position):
         points = windows.points(position)
-        total = add_up(x[n, c, *point] for point in points if windows.in_image(point))
+        total = arithmetic.add_up(x[n, c, *p] if windows.in_image(p) else ZERO for p in points)
         return total / f32(sum(map(is_counted, points)))
 
     return arithmetic.write(tabulate((*x.shape[:2], *windows.shape), average))

@@ -59,3 +59,20 @@ class Faithful:
 
     def compile(self, model, profile):
         return fl.get_backend("native").compile(model, profile)
+
+
+class Delegating:
+    """Right under every profile, for the operators that it is given. It notes what it receives."""
+
+    name = "delegating"
+
+    def __init__(self, *op_types):
+        self.op_types, self.models, self.profiles = op_types, [], []
+
+    def supports(self, node, profile):
+        return node.op_type in self.op_types
+
+    def compile(self, model, profile):
+        self.models.append(model)
+        self.profiles.append(profile)
+        return fl.get_backend("native").compile(model, profile)

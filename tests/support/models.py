@@ -3,6 +3,8 @@
 import numpy as np
 import onnx
 
+import fakelowp as fl
+
 
 def parse(text, opset=21, domains=(), **constants):
     """Each node is named after its first output."""
@@ -42,3 +44,15 @@ def padded_tokens(batch=2, length=16):
     mask[-1, length // 2 + 1 :] = 0
     ids = np.random.default_rng(0).integers(1000, 30000, mask.shape) * mask
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+
+
+def rms_norm(dtype):
+    """Spelt out, with a node that only moves data between the squares and their mean."""
+    return parse(f"""({dtype}[1, 4] x) => ({dtype}[1, 4] y) {{
+        s = Mul(x, x)  t = Transpose(s)  m = ReduceMean(t)  r = Sqrt(m)  y = Div(x, r) }}""")
+
+
+def run(model, feeds, **options):
+    """The model's one output."""
+    (y,) = fl.Session(model, **options).run(None, feeds)
+    return y

@@ -52,7 +52,15 @@ def _binary(name: str, doc: str) -> Any:
         profile: ProfileLike = DEFAULT_PROFILE,
         backend: str = "native",
     ) -> ArrayLike:
-        return like(run_operator(name, profile, backend, *as_operands(profile, a=a, b=b)), a, b)
+        chosen = get_profile(profile)
+        left, right = to_declared(a, "a", chosen), to_declared(b, "b", chosen)
+        if left.dtype == right.dtype or chosen.dtypes != "declared":
+            return like(run_operator(name, chosen, backend, left, right), a, b)
+        y = run_operator(name, chosen, backend, left.astype(np.float32), right.astype(np.float32))
+        if bool(left.ndim) != bool(right.ndim):  # A scalar is not narrowed, and widens nothing.
+            dtype = (left if left.ndim else right).dtype
+            y = run_operator("CastLike", chosen, backend, y, np.zeros((), dtype))
+        return like(y, a, b)
 
     function.__name__ = function.__qualname__ = name.lower()
     function.__doc__ = doc

@@ -89,6 +89,7 @@ class Binding:
             self._inner.numerics.operators, operator.function
         )
         self._keeps_float64 = operator.takes_float64 and numerics.results == "declared"
+        self._typed_like = {} if numerics.results == "stored" else operator.typed_like
 
     def treatment(self, position: int) -> tuple[Any, ...]:
         """Where this is equal, so is what `constant` makes of a value."""
@@ -133,15 +134,13 @@ class Binding:
         results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
         if self._inner is not self.ctx and not self._unrounded.outputs:
             results = list(map(self.ctx.store_if_float, results))
-        if first_float is None or first_float == np.float32 or operator.types_outputs:
+        if first_float is None or operator.types_outputs:
             return results
-        dtype = self.ctx.result_dtype(first_float)
-        return [
-            y.astype(dtype, copy=False)
-            if y.dtype == np.float32 and i not in operator.float32_outputs
-            else y
-            for i, y in enumerate(results)
-        ]
+        for i, y in enumerate(results):
+            dtype = inputs[self._typed_like[i]].dtype if i in self._typed_like else first_float
+            if y.dtype == np.float32 != dtype and i not in operator.float32_outputs:
+                results[i] = self.ctx.as_result(y, dtype)
+        return results
 
     def _read(self, position: int, x: Array) -> Array:
         if position in self._operator.control_inputs or position in self._operator.operands:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.arithmetic.formats import HALF_DTYPES
+from fakelowp.arithmetic.formats import DTYPE_FORMATS, HALF_DTYPES
 from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.kernels.protocol import Binary, Kernels, Packed, Unary, product_shape
 from fakelowp.ops.core.formulas import Term
@@ -128,6 +128,12 @@ class Context(NamedTuple):
         """The dtype in which a result passes on."""
         widened = self.numerics.results == "widened" and declared in HALF_DTYPES
         return np.dtype(np.float32) if widened else declared
+
+    def as_result(self, y: Array, declared: np.dtype[Any]) -> Array:
+        """In the dtype in which it passes on. Where the inputs' dtypes differ, only this rounds."""
+        if self.numerics.saturate_results and declared in HALF_DTYPES:
+            y = self.kernels.round(y, Conversion(DTYPE_FORMATS[declared], saturate=True))
+        return y.astype(self.result_dtype(declared), copy=False)
 
 
 def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

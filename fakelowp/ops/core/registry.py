@@ -39,6 +39,8 @@ class Operator:
     types_outputs: bool = False
     # Positions of outputs that stay float32 in any case.
     float32_outputs: Collection[int] = ()
+    # For an output that has the dtype of another input than the first, that input's position.
+    typed_like: Mapping[int, int] = field(default_factory=dict)
     # Given float64, it computes in that. It is one exact or correctly rounded IEEE operation.
     takes_float64: bool = False
     # Its results are among its operands, but for the sign, so it adds no rounding of its own.

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.ops.core.checks import check_float, checked_affine, trailing_axes
 from fakelowp.ops.core.context import Context, matmul_shape
 from fakelowp.ops.core.formulas import Term
@@ -28,6 +29,8 @@ def embedding_bag(
     bits: Literal[0, 4, 8] = 0,
     mode: Mode = "sum",
 ) -> Array:
+    if ctx.numerics.results == "declared":  # The result is float32, whatever the weights' dtype.
+        ctx = Context(ctx.kernels, ctx.numerics._replace(storage=TO_FP32))
     return pool(ctx, table, indices, lengths, weights, bits, mode, "float32")
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, is_float
+from fakelowp.arithmetic.formats import DTYPE_FORMATS, FP32, is_float
 from fakelowp.ops.core.checks import dtype_of
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import operator
@@ -43,7 +43,8 @@ def convert(ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True)
     if dtype.kind in "iu":
         return _to_integers(x, dtype)
     if format := DTYPE_FORMATS.get(dtype):
-        x = ctx.kernels.round(x, Conversion(format, saturate and format.bits <= 8))
+        saturates = saturate if format.bits <= 8 else ctx.numerics.saturate_results
+        x = ctx.kernels.round(x, Conversion(format, saturates and format != FP32))
     return x.astype(dtype, copy=False)
 
 

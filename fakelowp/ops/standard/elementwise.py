@@ -28,6 +28,15 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
 
+def _maximum(a: Array, b: Array) -> Array:
+    """Which zero NumPy chooses depends on the processor. Here +0 is above -0."""
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+
+
+def _minimum(a: Array, b: Array) -> Array:
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+
+
 _PREDICATES: dict[str, np.ufunc] = {
     "And": np.logical_and,
     "Equal": np.equal,
@@ -93,8 +102,8 @@ _register_unary("Tanh", "tanh")
 
 _register_binary("Add", "add", np.add, adds=True)
 _register_binary("Div", "div", _divide)
-_register_binary("Max", "max", np.maximum, selects=True)
-_register_binary("Min", "min", np.minimum, selects=True)
+_register_binary("Max", "max", _maximum, selects=True)
+_register_binary("Min", "min", _minimum, selects=True)
 _register_binary("Mul", "mul", np.multiply)
 _register_binary("Sub", "sub", np.subtract, adds=True)
 
@@ -158,5 +167,5 @@ def modulo(ctx: Context, a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Arra
 
 @operator("Clip", selects=True, takes_float64=True)
 def clip(ctx: Context, x: Array, low: Array | None = None, high: Array | None = None) -> Array:
-    x = _binary("max", np.maximum, ctx, *([x] if low is None else [x, low]))
-    return x if high is None else _binary("min", np.minimum, ctx, x, high)
+    x = _binary("max", _maximum, ctx, *([x] if low is None else [x, low]))
+    return x if high is None else _binary("min", _minimum, ctx, x, high)

@@ -44,5 +44,7 @@ def dropout(
     check_float(x)
     ratio = ratio if rate is None else rate.item()
     kept = np.random.RandomState(seed % 2**32).uniform(0, 1, x.shape) >= ratio
+    if x.dtype == np.float64 and ctx.numerics.results == "declared":
+        return np.asarray(x * kept / (1 - ratio)), np.asarray(kept)
     scaled = ctx.read(ctx.widen(x)) * ctx.float32(np.asarray(kept)) / (1 - ratio)
-    return ctx.write(scaled).astype(ctx.result_dtype(x.dtype)), np.asarray(kept)
+    return ctx.write(scaled).astype(x.dtype), np.asarray(kept)

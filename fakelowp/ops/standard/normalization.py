@@ -40,7 +40,7 @@ def layer_normalization(
     return ctx.write(y), ctx.write_statistic(mean), ctx.write_statistic(inverse_deviation)
 
 
-@operator("RMSNormalization", order="other")
+@operator("RMSNormalization", typed_like={0: 1}, order="other")
 def rms_normalization(
     ctx: Context,
     x: Array,
@@ -56,7 +56,7 @@ def rms_normalization(
     return ctx.write(v * _inverse_root(mean_square, epsilon) * ctx.read(scale))
 
 
-@operator("BatchNormalization")
+@operator("BatchNormalization", typed_like={1: 3, 2: 4})
 def batch_normalization(
     ctx: Context,
     x: Array,

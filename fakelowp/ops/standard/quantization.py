@@ -78,7 +78,7 @@ def dequantize_linear(
     steps = less_zero_point(ctx, x, spread(zero_point, x, axis, block_size))
     y = ctx.write(steps * ctx.float32(spread(scale, x, axis, block_size)))
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    return y.astype(ctx.result_dtype(dtype), copy=False)
+    return ctx.as_result(y, dtype)
 
 
 @operator("DynamicQuantizeLinear")
