@@ -19,7 +19,7 @@ from fakelowp.debug.analysis.measures import (
 )
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.stages import Stage, Values
-from fakelowp.graph.nodes import constant_of, describe, name_of, operator_of
+from fakelowp.graph.nodes import constant_of, describe, is_16_bits, name_of, operator_of
 from fakelowp.kernels import native
 from fakelowp.testing.compare.comparison import compare
 
@@ -51,6 +51,7 @@ class CauseFinder:
         self._usual_format = run.format
         self._rounds = not run.same_arithmetic
         self._range_checked: set[str] = set()
+        self._stage_of = {node: stage for stage in run.stages for node in stage.nodes}
 
     def inspect(self, stage: Stage, inputs: Values, wanted: Values, largest: float) -> float:
         """Returns the stage's own error. `largest` is the largest magnitude among `wanted`."""
@@ -135,11 +136,28 @@ class CauseFinder:
             steers = operator and position in operator.control_inputs
             if steers or not is_numeric(x) or not is_float(x.dtype):
                 continue
+            if stage.moves and value.producer() and not self._is_ever_rounded(value):
+                continue
             self._range_checked.add(name)
             if harm := self._out_of_range(
                 stage, value, as_floats(x), largest_magnitude(as_floats(x))
             ):
                 self.suspects.append(Suspect(stage.name, *harm, name))
+
+    def _is_ever_rounded(self, value: ir.Value) -> bool:
+        """A float32 result may only be moved on to other nodes that work in float32."""
+        pending, seen = [value], {value}
+        while pending:
+            value = pending.pop()
+            if value.is_graph_output() and is_16_bits(value):
+                return True
+            for stage in filter(None, map(self._stage_of.get, value.consumers())):
+                if stage.moves:
+                    pending += [result for result in stage.node.outputs if result not in seen]
+                    seen.update(stage.node.outputs)
+                elif stage.emulated and stage.format_of(value) != FP32:
+                    return True
+        return False
 
     def _out_of_range(
         self, stage: Stage, value: ir.Value, x: Array, largest: float

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from fakelowp._messages import listing
 from fakelowp._types import ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, PROFILES, ProfileLike, get_profile
 from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.rules import describe_unmatched
 from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
 from fakelowp.debug.analysis.measures import Tolerance, tolerance_for
 from fakelowp.debug.analysis.stages import Stage, Values
@@ -76,6 +78,21 @@ class PairedRun:
     @property
     def same_arithmetic(self) -> bool:
         return self.settings.profile == self.settings.baseline
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader of any result should know."""
+        remarks = []
+        if self.placement.unmatched_rules:
+            remarks.append(describe_unmatched(self.placement.unmatched_rules))
+        results = (v for stage in self.stages if not stage.moves for v in stage.region.outputs)
+        untyped = [repr(value.name) for value in results if value.dtype is None]
+        if untyped and self.baseline.widens:
+            remarks.append(
+                "the baseline cannot keep in float32 what has no known dtype, so its rounding is"
+                f" not judged; add value_info for {listing(untyped)}"
+            )
+        return remarks
 
     @cached_property
     def format(self) -> Format:

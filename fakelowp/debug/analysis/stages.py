@@ -28,11 +28,9 @@ from fakelowp.graph.passes.placement import Placement
 from fakelowp.graph.passes.rounding_marks import unrounded_of
 from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
-from fakelowp.graph.runtime.compiler import compile_nodes
 from fakelowp.graph.runtime.program import Step
-from fakelowp.graph.runtime.regions import region_step, runner_step
+from fakelowp.graph.runtime.regions import kernel_step, region_step
 from fakelowp.graph.runtime.widening import as_declared
-from fakelowp.kernels import get_kernels
 from fakelowp.ops.core.binding import node_numerics
 from fakelowp.ops.core.registry import Operator
 
@@ -132,31 +130,29 @@ class Stage:
         placed = self.region.target and not self.foreign
         return bool(placed) or not any(operator_objection(n, self.profile) for n in self.nodes)
 
-    def _on_kernels(self, kernels: str, profile: Profile) -> Step:
-        outputs = self.region.outputs
-        program = compile_nodes(self.nodes, outputs, get_kernels(kernels), profile, open_edges=True)
-        return runner_step(program.views, self.region)
-
     def _placed(self, region: Region) -> Step:
-        return as_declared(region_step(region, self.model, self.placement, "native"), region.feeds)
+        return region_step(region, self.model, self.placement, "native", open_edges=True)
 
     def natively(self, profile: Profile) -> Step | None:
-        return self._on_kernels("native", profile) if self._runs_natively else None
+        if not self._runs_natively:
+            return None
+        if self.foreign and profile_for(self.node, profile) == self.profile:
+            # To give the bits of another's backend, it needs that one's edges.
+            step = kernel_step(self.region, "native", profile, open_edges=False)
+            return as_declared(step, self.region.feeds)
+        return kernel_step(self.region, "native", profile, open_edges=True)
 
     def compile_baseline(self) -> Step:
         profile = self.baseline_profile
         if self.region.target is None:
             profile = in_float32(profile)
-        elif self.node in self.placement.keep_fp32:
+        if self.node in self.placement.keep_fp32 or self.placement.widens_on_host(self.node):
             profile = profile.keeping_fp32(Select())
         return self.natively(profile) or self._placed(replace(self.region, target=None))
 
     @cached_property
     def tested(self) -> Step:
-        target = self.region.target
-        if target is None or self.foreign:
-            return self._placed(self.region)
-        return self._on_kernels(target.backend.name, target.profile)
+        return self._placed(self.region)
 
     @cached_property
     def baseline(self) -> Step:

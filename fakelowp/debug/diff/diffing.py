@@ -7,7 +7,6 @@ from functools import partial
 from fakelowp._batches import Feeds, Progress, as_batches, each
 from fakelowp._messages import listing, unknown
 from fakelowp.arithmetic.catalog import ProfileLike
-from fakelowp.arithmetic.rules import describe_unmatched
 from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.debug.analysis.causes import Suspect
 from fakelowp.debug.analysis.measures import is_numeric
@@ -73,8 +72,7 @@ def diff(
         remarks.append(f"on the host: {listing(list(map(str, hosts)))}")
     if proves_nothing(filter(is_numeric, worst.baseline.values())):
         remarks.append("the baseline's outputs are all NaN too, so this comparison proves nothing")
-    if run.placement.unmatched_rules:
-        remarks.append(describe_unmatched(run.placement.unmatched_rules))
+    remarks += run.remarks
     title = (
         f"{settings.backend.name} against the reference under {settings.profile}"
         if run.same_arithmetic

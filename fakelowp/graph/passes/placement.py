@@ -20,7 +20,7 @@ from fakelowp.arithmetic.selectors import Select, Selectors
 from fakelowp.errors import HostFallbackWarning, UnmatchedRuleWarning, Unsupported
 from fakelowp.graph.backends import Backend, BackendLike, get_backend, is_built_in
 from fakelowp.graph.io import onnxifi
-from fakelowp.graph.nodes import declares_16_bits, operator_objection, reads
+from fakelowp.graph.nodes import declares_16_bits, is_16_bits, moves_data, operator_objection, reads
 from fakelowp.graph.passes.exactness import mark_exact_nodes
 from fakelowp.graph.passes.selection import labels_of, profile_for, selected, unmatched
 
@@ -62,6 +62,18 @@ class Placement:
     def host_nodes(self) -> tuple[HostNode, ...]:
         return tuple(HostNode(n.name or "", n.op_type, why) for n, why in self.host_reasons.items())
 
+    def widens_on_host(self, node: ir.Node) -> bool:
+        """Whether it is kept in float32 beside another's backend, among declared dtypes."""
+        kept = self.host_reasons.get(node) == _KEPT and self.host_profile.dtypes == "declared"
+        return kept and not operator_objection(node)
+
+    @property
+    def may_widen(self) -> bool:
+        """Whether a value that is declared in 16 bits may pass between two nodes in float32."""
+        profiles = [target.profile for target in set(self.targets.values()) if target]
+        by_profile = any(profile.rules or profile.widens for profile in profiles)
+        return by_profile or any(map(self.widens_on_host, self.host_reasons))
+
 
 def place(
     model: ir.Model,
@@ -88,12 +100,18 @@ def place(
 
     targets = _Targets(graph, profile, backend, kept)
     placement = Placement()
+    widened: set[ir.Value] = set()  # On the host. Another's backend could not even move them.
     for node in nodes:
         if left_outside is not None and stored[node] is None:
             reason: str | None = left_outside.get(node.name or "", "it is outside every Onnxifi")
         else:
             target = targets.of(node, stored[node])
-            reason = _BLOCKED if node in blocked else _objection(node, target, node in kept)
+            follows = not widened.isdisjoint(node.inputs) and moves_data(node)
+            keep = follows or node in kept
+            reason = _BLOCKED if node in blocked else _objection(node, target, keep)
+            as_declared = target.profile.dtypes == "declared"
+            if reason == _KEPT and as_declared and (follows or not moves_data(node)):
+                widened.update(filter(is_16_bits, node.outputs))
         placement.targets[node] = None if reason else target
         if reason:
             placement.host_reasons[node] = reason

@@ -27,7 +27,7 @@ from fakelowp.graph.passes.fusions import Fused, find_fusions
 from fakelowp.graph.passes.rounding_marks import unrounded_of
 from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.runtime.program import Program, Step
-from fakelowp.graph.runtime.widening import as_declared, widens
+from fakelowp.graph.runtime.widening import as_declared, as_widened, narrowing, widens
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.binding import Binding
@@ -62,6 +62,7 @@ def compile_nodes(
         else:
             step = node_step(node, kernels, its_profile, constants)
         if takes_widened:
+            step = as_widened(step, node) if moves_data(node) else step
             widened.update(filter(is_16_bits, node.outputs))
         elif widened:
             step = as_declared(step, widened.intersection(first.inputs))
@@ -72,8 +73,7 @@ def compile_nodes(
             constants.fold(step)
 
     if leaving := [value for value in outputs if value in widened and not open_edges]:
-        names = list(map(name_of, leaving))
-        steps.append(as_declared(Step(lambda *values: values, names, names), leaving))
+        steps.append(narrowing(leaving))
     return Program(steps, [constants.get(v) if v in constants else name_of(v) for v in outputs])
 
 

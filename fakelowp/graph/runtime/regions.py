@@ -7,13 +7,16 @@ import numpy as np
 import onnx_ir as ir
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.selectors import Select
 from fakelowp.graph.backends import BackendLike, Runner, get_backend, is_built_in
-from fakelowp.graph.nodes import constant_of, name_of
+from fakelowp.graph.nodes import constant_of, is_16_bits, name_of
 from fakelowp.graph.passes.partition import Region, partition
 from fakelowp.graph.passes.placement import Placement
 from fakelowp.graph.runtime.compiler import compile_nodes
 from fakelowp.graph.runtime.host import host_step
 from fakelowp.graph.runtime.program import Program, Step
+from fakelowp.graph.runtime.widening import as_declared, narrowing
 from fakelowp.kernels import get_kernels
 from fakelowp.ops.api.arrays import to_numpy
 
@@ -26,24 +29,40 @@ def build_program(
     backends |= set() if backend is None else {get_backend(backend).name}
     # The reference has to run without the extension, host nodes included.
     host_kernels = "reference" if backends == {"reference"} else "native"
-    steps = [region_step(region, model, placement, host_kernels) for region in regions]
+    open_edges = placement.may_widen and len(regions) > 1
+    steps = [region_step(region, model, placement, host_kernels, open_edges) for region in regions]
+    if open_edges:
+        steps.append(narrowing([v for v in model.graph.outputs if is_16_bits(v) and v.producer()]))
     outputs = [name_of(v) if v.const_value is None else constant_of(v) for v in model.graph.outputs]
     return Program(steps, outputs)
 
 
-def region_step(region: Region, model: ir.Model, placement: Placement, host_kernels: str) -> Step:
-    if (target := region.target) is None:
-        return host_step(
-            region, model.opset_imports, get_kernels(host_kernels), placement.host_profile
-        )
-    if is_built_in(target.backend):
-        # What its compile() does, without copying every weight into a ModelProto and back.
-        kernels = get_kernels(target.backend.name)
-        runner: Runner = compile_nodes(region.nodes, region.outputs, kernels, target.profile).views
+def region_step(
+    region: Region,
+    model: ir.Model,
+    placement: Placement,
+    host_kernels: str,
+    open_edges: bool = False,
+) -> Step:
+    """With `open_edges`, a 16-bit value may come in widened, and may leave so."""
+    target, host_profile = region.target, placement.host_profile
+    if target is None and placement.widens_on_host(region.nodes[0]):
+        return kernel_step(region, host_kernels, host_profile.keeping_fp32(Select()), open_edges)
+    if target is None:
+        step = host_step(region, model.opset_imports, get_kernels(host_kernels), host_profile)
+    elif is_built_in(target.backend):
+        return kernel_step(region, target.backend.name, target.profile, open_edges)
     else:
         compiled = target.backend.compile(region.to_model(model.opset_imports), target.profile)
         runner = partial(_run_foreign, target.backend.name, compiled, region.outputs)
-    return runner_step(runner, region)
+        step = runner_step(runner, region)
+    return as_declared(step, region.feeds) if open_edges else step
+
+
+def kernel_step(region: Region, kernels: str, profile: Profile, open_edges: bool) -> Step:
+    """What a built-in backend compiles, without copying every weight into a ModelProto and back."""
+    program = compile_nodes(region.nodes, region.outputs, get_kernels(kernels), profile, open_edges)
+    return runner_step(program.views, region)
 
 
 def runner_step(runner: Runner, region: Region) -> Step:

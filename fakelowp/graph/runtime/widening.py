@@ -2,13 +2,14 @@
 
 Keeping a node in float32 would be of no use if its result were rounded to its declared dtype at
 once. So the result stays *widened*, also through whatever only moves it, and gets its dtype when an
-ordinary node reads it or it leaves the region.
+ordinary node or another's backend reads it, or it leaves the graph.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from fakelowp.arithmetic.profiles import Profile
@@ -47,3 +48,25 @@ def as_declared(step: Step, values: Iterable[ir.Value | None]) -> Step:
         )
 
     return replace(step, run=run)
+
+
+def as_widened(step: Step, node: ir.Node) -> Step:
+    """The step of a node that moves data, but if one of its 16-bit inputs is widened, all are."""
+    positions = [i for i, value in enumerate(node.inputs) if value and is_16_bits(value)]
+    if len(positions) < 2:
+        return step
+
+    def run(*arguments: Any) -> Sequence[Any]:
+        if len({arguments[i].dtype for i in positions}) == 1:
+            return step.run(*arguments)
+        return step.run(
+            *(x.astype(np.float32) if i in positions else x for i, x in enumerate(arguments))
+        )
+
+    return replace(step, run=run)
+
+
+def narrowing(values: Sequence[ir.Value]) -> Step:
+    """A step that only gives these values their declared dtypes."""
+    names = list(map(name_of, values))
+    return as_declared(Step(lambda *arrays: arrays, names, names), values)
