@@ -14,6 +14,7 @@ from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.rules import describe_unmatched
 from fakelowp.debug.analysis.paired_run import open_run
 from fakelowp.debug.diff.diffing import baseline_inputs
 from fakelowp.graph.io.model_files import ModelLike
@@ -131,6 +132,9 @@ def explain_node(
         for x, side in zip(operands, "AB", strict=True)
     )
     story = _explained(to_floats(a, "A"), to_floats(b, "B"), index, stage.numerics)
-    if stage.node.op_type == "MatMul":
-        return story
-    return replace(story, remarks=["this is the Gemm's product alone, before alpha and the bias"])
+    remarks = []
+    if stage.node.op_type == "Gemm":
+        remarks.append("this is the Gemm's product alone, before alpha and the bias")
+    if run.placement.unmatched_rules:
+        remarks.append(describe_unmatched(run.placement.unmatched_rules))
+    return replace(story, remarks=remarks)

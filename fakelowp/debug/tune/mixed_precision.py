@@ -4,20 +4,24 @@ A float32 model has all its other nodes narrowed. A 16-bit model has the kept no
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from fakelowp._types import Array
 from fakelowp.arithmetic.formats import BF16, FP16, FP32
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import Unsupported
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.graph.nodes import (
+    attributes_of,
     constant_of,
     declares_16_bits,
+    describe,
     is_16_bits,
     moves_data,
     name_of,
@@ -44,15 +48,22 @@ def to_mixed_precision(
     loaded, kept = load_model(model), set(keep_fp32)
     graph = loaded.graph
     profile = profile.for_graph(declares_16_bits(graph))
-    if profile.dtypes != "declared" and profile.storage not in _NARROW_TYPES:
+    narrows = profile.dtypes != "declared"
+    if narrows and profile.storage not in _NARROW_TYPES:
         raise Unsupported(
             f"{profile} stores {profile.storage}; a model with casts needs fp16 or bf16"
         )
     mark_exact_nodes(graph, [profile])
-    converter = _Widener(graph) if profile.dtypes == "declared" else _Narrower(graph, profile)
+    converter = _Narrower(graph, profile) if narrows else _Widener(graph)
     for node in list(graph):
         own = profile_for(node, profile)
-        by_rule = own.widens and own.storage == FP32
+        by_rule = own.dtypes == "storage" and own.storage == FP32
+        as_usual = own.dtypes == "declared" or (narrows and own.storage == profile.storage)
+        if not (node.name in kept or by_rule or as_usual or is_shape_arithmetic(node)):
+            raise Unsupported(
+                f"{describe(node)} stores {own.storage} by a rule; a model with casts can follow"
+                " only rules that keep float32"
+            )
         converter.convert(node, in_float32=node.name in kept or by_rule)
     passes.RemoveUnusedNodesPass()(loaded)
     return ir.to_proto(loaded)
@@ -84,7 +95,7 @@ class _CastInserter:
 class _Narrower(_CastInserter):
     def __init__(self, graph: ir.Graph, profile: Profile) -> None:
         super().__init__(graph, f"/{profile.storage}")
-        self._ctx = Context(reference, profile.resolve())
+        self._ctx = Context(reference, replace(profile, rules=()).resolve())
         self._dtype = _NARROW_TYPES[profile.storage]
         self._rounded: dict[ir.Value, ir.Value] = {}  # Narrowed, and float32 again.
 
@@ -92,23 +103,53 @@ class _Narrower(_CastInserter):
         operator = operator_of(node)
         if in_float32 or is_shape_arithmetic(node):
             return
-        if node.domain or not operator or operator_objection(node):
+        if not operator or operator_objection(node):
             return
         floats = {i: v for i, v in enumerate(node.inputs) if v is not None and v.dtype == _FLOAT}
-        if unrounded_of(node) != ROUNDS_EVERYWHERE or operator.types_outputs:
-            data = {i: v for i, v in floats.items() if i not in operator.control_inputs}
+        data = {i: v for i, v in floats.items() if i not in operator.control_inputs}
+        stays_float32 = (
+            unrounded_of(node) != ROUNDS_EVERYWHERE
+            or operator.types_outputs
+            or data != floats  # ONNX may want a control input in the dtype of the data.
+            or not self._takes_narrow_dtype(node)
+        )
+        if moves_data(node):
+            if stays_float32 or not data or not self._born_converted.issuperset(data.values()):
+                self._saturate_constants(node, data)
+                return
+        elif stays_float32:
             self._round_around(node, data)
             return
-        steered = any(i in operator.control_inputs for i in floats)
-        moves_float32 = operator.moves and not self._born_converted.issuperset(floats.values())
-        if not floats or steered or moves_float32:
-            return
-        for position, value in floats.items():
+        for position, value in data.items():
             node.replace_input_with(position, self._narrowed(value, node))
-        for position, result in enumerate(node.outputs):
-            stays = position in operator.float32_outputs or node.op_type == "DynamicQuantizeLinear"
-            if result.dtype == _FLOAT and not stays:
+        for position, result in enumerate(node.outputs if data else ()):
+            if result.dtype == _FLOAT and position not in operator.float32_outputs:
                 self._retype(result, self._dtype)
+
+    def _takes_narrow_dtype(self, node: ir.Node) -> bool:
+        """Whether ONNX allows that. Before opset 22, Conv lacks bfloat16, for example."""
+        if node.domain:
+            return False
+        schema = onnx.defs.get_schema(node.op_type, self._graph.opset_imports[""])
+        return any(f"tensor({self._dtype.numpy()})" in given.types for given in schema.inputs)
+
+    def _saturate_constants(self, node: ir.Node, data: dict[int, ir.Value]) -> None:
+        """For a node that moves float32. A later cast would make a mask's -3.4e38 infinite."""
+        for position, value in data.items():
+            constant = constant_of(value)
+            if constant is not None and (limited := self._ctx.saturated(constant)) is not constant:
+                name = f"{value.name}/saturated"
+                if name not in self._graph.initializers:
+                    self._add_constant(name, limited)
+                node.replace_input_with(position, self._graph.initializers[name])
+        fill = attributes_of(node).get("value") if node.op_type == "ConstantOfShape" else None
+        if fill is not None and fill.dtype == np.float32:
+            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(self._ctx.saturated(fill)))
+
+    def _add_constant(self, name: str, x: Array) -> ir.Value:
+        value = ir.val(name, const_value=ir.tensor(np.asarray(x), name=name))
+        self._graph.register_initializer(value)
+        return value
 
     def _round_around(self, node: ir.Node, data: dict[int, ir.Value]) -> None:
         """The node stays in float32, and what it would round passes through the narrow dtype."""
@@ -121,7 +162,8 @@ class _Narrower(_CastInserter):
                 node.replace_input_with(position, self._rounded[value])
         if unrounded.operand_dtype is not None:
             mark(node, Unrounded(operand_dtype=self._dtype.numpy()))
-        for result in () if unrounded.outputs else node.outputs:
+        exact = unrounded.outputs or node.op_type == "DynamicQuantizeLinear"  # That is a scale.
+        for result in () if exact else node.outputs:
             if result.dtype == _FLOAT:
                 wide = ir.val(name_of(result), _FLOAT, result.shape)
                 result.replace_all_uses_with(wide, replace_graph_outputs=True)
@@ -135,10 +177,8 @@ class _Narrower(_CastInserter):
         if (constant := constant_of(value)) is None:
             twin = self._cast_before(reader, value, self._dtype)
         else:
-            name = name_of(value) + self._suffix
             rounded = self._ctx.store(self._ctx.saturated(constant)).astype(self._dtype.numpy())
-            twin = ir.val(name, const_value=ir.tensor(np.asarray(rounded), name=name))
-            self._graph.register_initializer(twin)
+            twin = self._add_constant(name_of(value) + self._suffix, rounded)
         self._twins[value] = twin
         return twin
 

@@ -78,6 +78,9 @@ def tune(
     batches = as_batches(feeds)
     run = open_run(model, profile, None, keep_fp32=None)
     tolerance = run.tolerance(rtol, atol)
+    if run.placement.unmatched_rules:
+        message = describe_unmatched(run.placement.unmatched_rules)
+        warnings.warn(UnmatchedRuleWarning(message), stacklevel=4)
     work = partial(survey, run, thorough=True)
     surveys = list(each(work, batches, executor, progress, "surveying"))
     wanted = [s.baseline for s in surveys] if expected is None else _checked(expected, surveys)
@@ -117,9 +120,6 @@ def tune(
         count = 2 * count + 2
     kept = pruned(_linked(order[:count], unstorable), excess)
 
-    if run.placement.unmatched_rules:
-        message = describe_unmatched(run.placement.unmatched_rules)
-        warnings.warn(UnmatchedRuleWarning(message), stacklevel=4)
     runs = _RUNS_PER_SURVEY + len(known) - surveyed
     names = [node.name or "" for stage in run.stages if stage.name in kept for node in stage.nodes]
     verdict = (
