@@ -2,11 +2,15 @@ import math
 import re
 
 import numpy as np
+import onnx
 import pytest
+from hypothesis import given, settings
 
 import fakelowp as fl
+from fakelowp.testing import strategies
+from fakelowp.testing.verify.retyping import DECLARED_DTYPES, retyped
 
-from support.backends import FAULTS, Toy
+from support.backends import FAULTS, Delegating, Toy
 from support.models import f32, mlp, normal, parse
 
 PRODUCT = "(float[m, 300] a, float[300, n] b) => (y) { y = MatMul(a, b) }"
@@ -84,3 +88,57 @@ def test_the_tolerance_for_backends_that_ignore_the_profile_can_fail():
 def test_generated_indices_fit_their_table():
     text = "(int64[n] i) => (y) { f = Identity(i) y = Gather(table, f) }"
     assert fl.verify(parse(text, table=normal(1, 3)), sizes={"n": 50}).ok
+
+
+class WrongIn(Delegating):
+    """Takes an older GPU's unit for products of one dtype."""
+
+    def __init__(self, dtype):
+        super().__init__("MatMul", "Transpose")
+        self.dtype = dtype
+
+    def compile(self, model, profile):
+        is_hit = model.graph.input[0].type.tensor_type.elem_type == self.dtype
+        return super().compile(model, fl.get_profile("a100+tf32") if is_hit else profile)
+
+
+@pytest.mark.parametrize("dtype", ["FLOAT", "FLOAT16", "BFLOAT16"])
+@pytest.mark.parametrize("profile", ["h100", "h100+tf32"])
+def test_the_sweep_reaches_each_dtype_that_a_profile_follows(dtype, profile, monkeypatch):
+    monkeypatch.setattr("fakelowp.testing.verify.verification._SHRINK_SECONDS", 0)
+    monkeypatch.setattr("fakelowp.testing.generate.search._SHRINK_RUNS", 0)
+    backend = WrongIn(getattr(onnx.TensorProto, dtype))
+    result = fl.verify(profile=profile, backend=backend, operators=["MatMul"], examples=3)
+    assert (result.status, f"--profile {profile} " in str(result)) == ("failed", True)
+    assert result.failure.model.graph.input[0].type.tensor_type.elem_type == backend.dtype
+    assert (result.failure.check().ok, result.failure.check(backend).ok) == (True, False)
+
+
+def test_the_sweep_counts_only_cases_that_have_the_dtype():
+    result = fl.verify(profile="ieee", operators=["Conv", "Not"], examples=3)
+    assert [(row.status, row.examples) for row in result.rows] == [("passed", 9), ("passed", 3)]
+    assert "in float32, float16, bfloat16" in result.title
+
+
+@pytest.mark.parametrize("dtype", DECLARED_DTYPES[1:], ids=str)
+@settings(max_examples=150)
+@given(case=strategies.operator_cases())
+def test_a_retyped_case_is_valid(dtype, case):
+    case = retyped(dtype, case)
+    inferred = onnx.shape_inference.infer_shapes(case.model, check_type=True, strict_mode=True)
+    results = fl.Session(inferred, profile="ieee", strict=True).run(None, case.feeds)
+    assert [onnx.helper.np_dtype_to_tensor_dtype(y.dtype) for y in results] == [
+        output.type.tensor_type.elem_type for output in inferred.graph.output
+    ]
+
+
+def test_generated_inputs_have_their_own_dtypes_subnormals():
+    class Flushing(Delegating):
+        def compile(self, model, profile):
+            return lambda feeds: [
+                np.where(abs(feeds["x"]) < 2**-14, np.float16(0), abs(feeds["x"]))
+            ]
+
+    model = parse("(float16[4] x) => (y) { y = Abs(x) }")
+    result = fl.verify(model, profile="h100", backend=Flushing("Abs"))
+    assert [row.status for row in result.rows] == ["passed", "failed"]

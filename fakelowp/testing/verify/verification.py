@@ -1,22 +1,32 @@
 """Checks a backend against the reference, on a model or on every operator."""
 
 import shlex
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from fakelowp._batches import Feeds, Progress, as_batches, each
 from fakelowp._messages import listing
-from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, PROFILES, ProfileLike, get_profile
+from fakelowp.arithmetic.catalog import (
+    DEFAULT_PROFILE,
+    PROFILES,
+    ProfileLike,
+    get_profile,
+    is_built_in_profile,
+)
 from fakelowp.arithmetic.fields import whole_number
+from fakelowp.arithmetic.formats import is_float
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import describe_unmatched
+from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.graph.backends import Backend, BackendLike, get_backend, ignores_profile
-from fakelowp.graph.io.model_files import ModelLike, read_model
-from fakelowp.graph.nodes import name_of
+from fakelowp.graph.io.model_files import ModelLike
+from fakelowp.graph.nodes import declares_16_bits
 from fakelowp.graph.runtime.feeds import checked_feeds
 from fakelowp.testing.generate.cases import cases_of, operator_names
 from fakelowp.testing.generate.cases.case import Case, describe_tensors
@@ -26,6 +36,7 @@ from fakelowp.testing.generate.search import search
 from fakelowp.testing.generate.shrinking import Tensors, shrink
 from fakelowp.testing.golden import Golden
 from fakelowp.testing.verify.any_order import run_in_any_order
+from fakelowp.testing.verify.retyping import DECLARED_DTYPES, FLOAT32, has_dtype, retyped, stressing
 from fakelowp.testing.verify.trials import FLOAT32_TOLERANCE, Outcome, Trial
 from fakelowp.testing.verify.verdicts import Row, Verification, overall_status
 
@@ -52,10 +63,10 @@ def verify(
     """Runs offloaded nets on `backend` and on the reference, and compares their bits.
 
     Without a model, hypothesis draws `examples` cases (12; five times as many for MatMul) for each
-    of `operators` (all). A model runs on `feeds` (one batch or a list), or on `examples` (3)
-    generated inputs whose dynamic axes have the given `sizes`. `profile` defaults to the one that
-    an offloaded model stores, else to fp16-acc32. With `any_order`, sums need only lie within
-    their derived bounds.
+    of `operators` (all), and under a profile that follows dtypes as many in float16 and bfloat16.
+    A model runs on `feeds` (one batch or a list), or on `examples` (3) generated inputs whose
+    dynamic axes have the given `sizes`. `profile` defaults to the one that an offloaded model
+    stores, else to fp16-acc32. With `any_order`, sums need only lie within their derived bounds.
     `progress(name, done, total)` is called before each part; an `executor` runs the parts.
     """
     names = [operators] if isinstance(operators, str) else list(operators)
@@ -140,12 +151,35 @@ class _Verifier:
     def generated(self, trial: Trial, sizes: Mapping[str, int], index: int) -> Tensors:
         kinds = _MODEL_KINDS[0 if trial.approximate else index % len(_MODEL_KINDS)]
         rng = np.random.default_rng([self.seed, index])
-        return generate_feeds(trial.model.graph, sizes, rng, kinds, self.profile.storage)
+        graph = trial.model.graph
+        given = (x.dtype for x in trial.inputs if x.dtype is not None and is_float(x.dtype))
+        profile = stressing(self.profile.for_graph(declares_16_bits(graph)), next(given, FLOAT32))
+        return generate_feeds(graph, sizes, rng, kinds, profile.storage)
+
+    @property
+    def _dtypes(self) -> Sequence[np.dtype[Any]]:
+        as_declared = self.profile.dtypes == "declared" and not ignores_profile(self.backend)
+        return DECLARED_DTYPES if as_declared else [FLOAT32]
 
     def _search(self, name: str, shrinks: bool = False) -> tuple[list[Outcome], Case | None]:
         kinds = ("integers", "normal") if ignores_profile(self.backend) else KINDS
         count = self.examples * (_MATMUL_WEIGHT if name == "MatMul" else 1)
-        return search(cases_of(name, self.profile, kinds), self.run_case, count, self.seed, shrinks)
+        outcomes = []
+        for dtype in self._dtypes:
+            cases = cases_of(name, stressing(self.profile, dtype), kinds)
+            run = partial(self._run_if_typed, dtype)
+            more, failure = search(
+                cases.map(partial(retyped, dtype)), run, count, self.seed, shrinks
+            )
+            outcomes += more
+            if failure:
+                break
+        return outcomes, failure
+
+    def _run_if_typed(self, dtype: np.dtype[Any], case: Case) -> Outcome:
+        """A case that cannot have a 16-bit dtype would only count again what float32 checked."""
+        is_new = dtype == FLOAT32 or has_dtype(case, dtype)
+        return self.run_case(case) if is_new else Outcome("unsupported")
 
     def sweep(
         self, names: list[str], executor: Executor | None, progress: Progress | None
@@ -168,7 +202,11 @@ class _Verifier:
                 failure = self._golden(
                     case.model, Trial(case.model, self.profile, self.backend), case.feeds
                 )
-        return Verification(self._title(), rows, notes, failure)
+        drawn = [NodeLabels(name) for name in names]
+        if idle := [rule for rule in self.profile.rules if not any(map(rule.where.matches, drawn))]:
+            notes.append(f"no case checks a rule: {listing([repr(str(rule)) for rule in idle])}")
+        dtypes = f", in {', '.join(map(str, self._dtypes))}" if len(self._dtypes) > 1 else ""
+        return Verification(self._title() + dtypes, rows, notes, failure)
 
     def _shrunk(self, case: Case) -> Case:
         fails = _fails(lambda tensors: self.run_case(replace(case, tensors=tensors)))
@@ -176,21 +214,13 @@ class _Verifier:
 
     def _golden(self, model: ModelLike, trial: Trial, feeds: Tensors) -> Golden:
         """What ran on the host stays in float32, so that the file holds for every backend."""
-        outputs = dict(
-            zip(map(name_of, trial.model.graph.outputs), trial.expected(feeds), strict=True)
-        )
-        kept = sorted(
-            node.name or "" for node in (*trial.placement.host_reasons, *trial.placement.keep_fp32)
-        )
-        program = read_model(model).SerializeToString(deterministic=True)
+        kept = [n.name or "" for n in (*trial.placement.host_reasons, *trial.placement.keep_fp32)]
         profile = PROFILES["fp32"] if trial.approximate else self.profile
-        return Golden(
-            program, profile, feeds, outputs, settings={"keep_fp32": kept} if kept else {}
-        )
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The notes have them.
+            return Golden.record(model, feeds, profile=profile, backend="reference", keep_fp32=kept)
 
     def _replay(self, *arguments: object) -> str:
-        built_in = PROFILES.get(self.profile.name) == self.profile
-        name = self.profile.name if built_in else "PROFILE.toml"
+        name = self.profile.name if is_built_in_profile(self.profile) else "PROFILE.toml"
         words = ["fakelowp", "verify", *arguments, "--seed", self.seed, "--examples", self.examples]
         words += ["--profile", name, "--backend", self.backend.name]
         words += ["--any-order"] if self.any_order else []
