@@ -61,7 +61,13 @@ class GoldenFixture:
 
 def _is_older_form(stored: Profile | None, wanted: Profile | None) -> bool:
     """Whether `stored` is how format version 1 wrote `wanted`. Such a file keeps its meaning."""
-    return bool(stored and wanted and stored.legacy and stored == replace(wanted, units=()))
+    if not stored or not wanted or not stored.legacy or wanted.tf32 or wanted.rules:
+        return False
+    return stored == replace(wanted, units=())
+
+
+def _arithmetic(golden: Golden) -> tuple[object, ...]:
+    return golden.profile, golden.profile and golden.profile.legacy, golden.settings
 
 
 def _changes(fresh: Golden, stored: Golden) -> str:
@@ -69,7 +75,7 @@ def _changes(fresh: Golden, stored: Golden) -> str:
     bare = Golden(b"", None, {}, {})
     same = {
         "graph": fresh.model.graph == stored.model.graph,
-        "profile": (fresh.profile, fresh.settings) == (stored.profile, stored.settings),
+        "profile": _arithmetic(fresh) == _arithmetic(stored),
         "inputs": replace(bare, inputs=fresh.inputs).to_bytes()
         == replace(bare, inputs=stored.inputs).to_bytes(),
     }

@@ -179,7 +179,8 @@ class Golden:
         model = ir.to_proto(load_model(self.model))  # Without Onnxifi, which no vendor knows.
         files = {"model.onnx": model.SerializeToString()}
         if self.profile:
-            files["profile.toml"] = profile_to_toml(self.profile).encode()
+            profile = self.profile.keeping_fp32(self.settings.get("keep_fp32", ()))
+            files["profile.toml"] = profile_to_toml(profile).encode()
         for side, arrays in ("input", self.inputs), ("output", self.outputs):
             for index, (name, x) in enumerate(arrays.items()):
                 files[f"test_data_set_0/{side}_{index}.pb"] = onnx.numpy_helper.from_array(
