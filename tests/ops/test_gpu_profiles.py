@@ -11,7 +11,7 @@ from fakelowp.testing.generate.samples import KINDS, sample
 
 from support.models import normal, parse
 
-GPU_PROFILES = [name for name in PROFILES if name.partition("-")[0] in GPUS]
+GPU_PROFILES = [name for name in PROFILES if name.rpartition("-")[0] in GPUS]
 A, B = normal(5, 300), normal(300, 7)
 FP8 = dataclasses.replace(fl.get_profile("h100-e4m3"), storage="fp32")
 
@@ -72,6 +72,18 @@ def test_where_the_bias_enters():
         fl.Session(conv, profile=first).run(None, {"x": A.T[None]})[0][0].T,
         fl.mma(A, B, bias, FP8.unit),
     )
+
+
+def test_the_list_of_profiles_has_both_kinds(cli):
+    declared, casting = (part.split() for part in cli("profiles")[1].split("cast to a format"))
+    for name, profile in PROFILES.items():
+        assert name in (declared if profile.dtypes == "declared" else casting)
+
+
+@pytest.mark.parametrize("name", ["h100", "h100+tf32", "mi300x-e4m3fnuz"])
+def test_a_printed_profile_is_the_profile(name, cli, tmp_path):
+    (tmp_path / "my.toml").write_text(cli("profiles", name)[1])
+    assert fl.get_profile(tmp_path / "my.toml") == fl.get_profile(name)
 
 
 def test_a_printed_profile_can_be_edited_and_passed_back(cli, tmp_path):
