@@ -1,11 +1,13 @@
 // The table of kernels, of which each instruction set has one. Outputs are contiguous.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "core/arithmetic.hpp"
 #include "core/buffer.hpp"
+#include "core/formula.hpp"
 #include "core/layout.hpp"
 
 namespace fakelowp {
@@ -51,6 +53,16 @@ struct DotCall {
   const float* scale_a;  // [batch][rows][runs] for a scaled unit, else null.
   const float* scale_b;  // [batch][runs][columns]
   Index runs;
+  // If these are not float32, `a.data` and `b.data` point to 16-bit values.
+  Element a_element = Element::float32;
+  Element b_element = Element::float32;
+  // An element of a gathered B lies at the sum of its row's offset and its column's.
+  bool is_gathered = false;
+  const Index* b_row_offsets = nullptr;
+  const Index* b_column_offsets = nullptr;
+  // It takes each block of results while that is in cache. `out` may then stay unwritten.
+  const Evaluator* epilogue = nullptr;
+  void* const* epilogue_data = nullptr;
 };
 
 // Element-wise work: operands are rounded by `read`, results by `write`.
@@ -109,10 +121,8 @@ struct Kernels {
   void (*round)(const RoundCall&);
   Packed (*pack)(Matrix b, Index depth, Index columns, const Narrowing& read);
   void (*dot)(const DotCall&);
-  void (*unary)(Unary, const MapCall&);
-  void (*binary)(Binary, const MapCall&);
+  std::unique_ptr<Evaluator> (*prepare)(const Evaluation&);
   void (*reduce)(Reduction, const LinesCall&);
-  void (*softmax)(const LinesCall&);
   void (*tabulate)(TableFunction, const float* coefficients, float* table);
   void (*look_up)(const float* table, const float* x, float* out, Index size);
   void (*multiply_add)(const float* contiguous, const MapCall& factor_and_addend);

@@ -11,6 +11,13 @@ using Index = std::int64_t;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+// How an array holds its values.
+enum class Element { float32, half, bfloat, boolean };
+
+constexpr Index bytes_of(Element element) {
+  return element == Element::float32 ? 4 : element == Element::boolean ? 1 : 2;
+}
+
 struct Matrix {
   const float* data;
   Index row_stride;

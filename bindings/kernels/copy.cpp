@@ -1,77 +1,142 @@
 #include "kernels/copy.hpp"
 
+#include "kernels/elements.hpp"
+
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
 constexpr Index kRowsAhead = 4;
 
-template <class Narrow>
-void copy_by_rows(Matrix from, Index rows, Index columns, Narrow narrow, Panels to) {
+template <Element kElement>
+const Stored<kElement>* start_of(const Source& from) {
+  return static_cast<const Stored<kElement>*>(from.data) + from.offset;
+}
+
+template <Element kElement, class Narrow>
+void copy_by_rows(const Source from, Index rows, Index columns, Narrow narrow, Panels to) {
+  const Index stride = from.column_stride;
   for (Index row = 0; row < rows; ++row) {
-    const float* const source = from.at(row, 0).data;
-    const float* const upcoming = from.at(std::min(row + kRowsAhead, rows - 1), 0).data;
+    const auto* const source = start_of<kElement>(from.at(row, 0));
+    const auto* const upcoming =
+        start_of<kElement>(from.at(std::min(row + kRowsAhead, rows - 1), 0));
     float* target = to.data + row * to.row_stride;
     for (Index first = 0; first < columns; first += to.panel_columns, target += to.panel_stride) {
       const Index count = std::min(to.panel_columns, columns - first);
       Index i = 0;
-      if (from.column_stride == 1) {
+      if (stride == 1) {
         for (; i + kLanes <= count; i += kLanes) {
           __builtin_prefetch(upcoming + first + i);
-          store(target + i, narrow(load(source + first + i)));
+          store(target + i, narrow(load_whole<kElement>(source + first + i)));
         }
       }
       for (; i < count; i += kLanes) {
-        const F32 x =
-            load_strided(source + (first + i) * from.column_stride, from.column_stride, count - i);
-        store(target + i, lane_numbers() < static_cast<int>(std::min<Index>(count - i, kLanes))
-                              ? narrow(x)
-                              : F32{});
+        const auto* const at = source + (first + i) * stride;
+        store(target + i, narrow(load_elements<kElement>(at, stride, count - i)));
       }
     }
   }
 }
 
-template <class Narrow>
-FAKELOWP_INLINE void copy_square(Matrix from, Index rows, Index columns, Narrow narrow, float* to,
-                                 Index row_stride) {
-  F32 square[kLanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    square[i] = i < columns ? load_first(from.data + i * from.column_stride, rows) : F32{};
-  }
-  transpose(square);
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (i < rows) store(to + i * row_stride, narrow(square[i]));
-  }
-}
-
-template <class Narrow>
-void copy_by_columns(Matrix from, Index rows, Index columns, Narrow narrow, Panels to) {
+template <Element kElement, class Narrow>
+void copy_by_columns(const Source from, Index rows, Index columns, Narrow narrow, Panels to) {
   for (Index column = 0; column < columns; column += kLanes) {
     float* const target =
         to.data + column / to.panel_columns * to.panel_stride + column % to.panel_columns;
     for (Index row = 0; row < rows; row += kLanes) {
-      const Matrix corner = from.at(row, column);
-      float* const square = target + row * to.row_stride;
+      const auto* const corner = start_of<kElement>(from.at(row, column));
+      float* const rows_out = target + row * to.row_stride;
+      F32 square[kLanes];
       if (row + kLanes <= rows && column + kLanes <= columns) {
-        copy_square(corner, kLanes, kLanes, narrow, square, to.row_stride);
-      } else {
-        copy_square(corner, rows - row, columns - column, narrow, square, to.row_stride);
+        if constexpr (kElement == Element::float32) {
+          load_transposed(corner, from.column_stride, square);
+        } else {
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i) {
+            square[i] = load_whole<kElement>(corner + i * from.column_stride);
+          }
+          transpose(square);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) store(rows_out + i * to.row_stride, narrow(square[i]));
+        continue;
+      }
+      for (int i = 0; i < kLanes; ++i) {
+        const bool inside = column + i < columns;
+        square[i] = inside ? load_elements<kElement>(corner + i * from.column_stride, 1, rows - row)
+                           : F32{};
+      }
+      transpose(square);
+      for (int i = 0; i < std::min<Index>(kLanes, rows - row); ++i) {
+        store(rows_out + i * to.row_stride, narrow(square[i]));
       }
     }
+  }
+}
+
+// A convolution's windows. A vector's columns are mostly neighbours in one row of the image, or
+// the end of one row and the start of the next.
+template <class Narrow>
+void copy_gathered(const Source from, Index rows, Index columns, Narrow narrow, Panels to) {
+  const float* const data = start_of<Element::float32>(from);
+  for (Index column = 0; column < columns; column += kLanes) {
+    const Index* const offsets = from.column_offsets + column;
+    const int count = static_cast<int>(std::min<Index>(kLanes, columns - column));
+    float* const target =
+        to.data + column / to.panel_columns * to.panel_stride + column % to.panel_columns;
+    const auto copy = [&](auto fetch) {
+      for (Index row = 0; row < rows; ++row) {
+        store(target + row * to.row_stride, narrow(fetch(data + from.row_offsets[row])));
+      }
+    };
+    const auto run_from = [&](int lane) {
+      int end = lane + 1;
+      while (end < count && offsets[end] == offsets[end - 1] + 1) ++end;
+      return end;
+    };
+    const int first_run = run_from(0);
+    const Index first = offsets[0], last = offsets[count - 1];
+    if (first_run == count) {
+      copy([=](const float* window) { return load_first(window + first, count); });
+    } else if (count == kLanes && run_from(first_run) == kLanes && last - first >= kLanes) {
+      const I32 in_first_run = lane_numbers() < first_run;
+      copy([=](const float* window) {
+        return in_first_run ? load(window + first) : load(window + last - (kLanes - 1));
+      });
+    } else {
+      Index lanes[kLanes];
+      for (int i = 0; i < kLanes; ++i) lanes[i] = offsets[std::min(i, count - 1)];
+      const I32 inside = lane_numbers() < count;
+      copy([&](const float* window) {
+        const auto offset = [&](int i) { return lanes[i]; };
+        return inside ? load_each<Element::float32>(window, offset, kLanes) : F32{};
+      });
+    }
+  }
+}
+
+template <Element kElement, class Narrow>
+void copy_strided(const Source& from, Index rows, Index columns, Narrow narrow, Panels to) {
+  if (from.row_stride == 1 && from.column_stride != 1) {
+    copy_by_columns<kElement>(from, rows, columns, narrow, to);
+  } else {
+    copy_by_rows<kElement>(from, rows, columns, narrow, to);
   }
 }
 
 }  // namespace
 
-void copy_rounded(Matrix from, Index rows, Index columns, const Narrower& narrower, Panels to) {
+void copy_rounded(const Source& from, Index rows, Index columns, const Narrower& narrower,
+                  Panels to) {
+  if (from.element == Element::half && narrower.keeps_halves()) {
+    return copy_strided<Element::half>(from, rows, columns, [](F32 x) { return x; }, to);
+  }
   narrower.specialise([&](auto narrow) {
-    if (from.row_stride == 1 && from.column_stride != 1) {
-      copy_by_columns(from, rows, columns, narrow, to);
-    } else {
-      copy_by_rows(from, rows, columns, narrow, to);
-    }
+    if (from.row_offsets) return copy_gathered(from, rows, columns, narrow, to);
+    if (from.element == Element::half)
+      return copy_strided<Element::half>(from, rows, columns, narrow, to);
+    if (from.element == Element::bfloat)
+      return copy_strided<Element::bfloat>(from, rows, columns, narrow, to);
+    copy_strided<Element::float32>(from, rows, columns, narrow, to);
   });
 }
 

@@ -13,10 +13,42 @@ struct Panels {
   Index panel_stride;
 };
 
-void copy_rounded(Matrix from, Index rows, Index columns, const Narrower& narrow, Panels to);
+// A matrix of any element, from `offset` on. With `row_offsets` and `column_offsets`, an element
+// lies at the sum of its two, and the strides do not count.
+struct Source {
+  const void* data;
+  Element element;
+  Index offset;
+  Index row_stride;
+  Index column_stride;
+  const Index* row_offsets = nullptr;
+  const Index* column_offsets = nullptr;
 
-inline void copy_rounded(Matrix from, Index rows, Index columns, const Narrower& narrow, float* to,
-                         Index row_stride) {
+  Source(const void* data, Element element, Index offset, Index row_stride, Index column_stride)
+      : data(data),
+        element(element),
+        offset(offset),
+        row_stride(row_stride),
+        column_stride(column_stride) {}
+  Source(Matrix matrix)
+      : Source(matrix.data, Element::float32, 0, matrix.row_stride, matrix.column_stride) {}
+
+  Source at(Index row, Index column) const {
+    Source part = *this;
+    if (row_offsets) {
+      part.row_offsets += row;
+      part.column_offsets += column;
+    } else {
+      part.offset += row * row_stride + column * column_stride;
+    }
+    return part;
+  }
+};
+
+void copy_rounded(const Source& from, Index rows, Index columns, const Narrower& narrow, Panels to);
+
+inline void copy_rounded(const Source& from, Index rows, Index columns, const Narrower& narrow,
+                         float* to, Index row_stride) {
   copy_rounded(from, rows, columns, narrow, {to, row_stride, round_up(columns, kLanes), 0});
 }
 

@@ -4,8 +4,8 @@
 
 namespace fakelowp::FAKELOWP_ISA {
 
-const Kernels kKernels{kInstructionSet, round,           pack,      dot,      unary,
-                       binary,          reduce,          softmax,   tabulate, look_up,
+const Kernels kKernels{kInstructionSet, round,           pack,      dot,
+                       prepare,         reduce,          tabulate,  look_up,
                        multiply_add,    nnpi_layer_norm, pool_rows, distance};
 
 }  // namespace fakelowp::FAKELOWP_ISA

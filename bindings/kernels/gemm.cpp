@@ -17,29 +17,33 @@ struct Range {
 
 void run_task(const DotCall& call, Advance advance, Index item, Range rows, Range columns) {
   const Walk::Offsets offsets = call.batch.offsets(item);
-  Matrix a = call.a, b = call.b;
-  a.data += offsets.a;
-  b.data += offsets.b;
+  const Source a{call.a.data, call.a_element, offsets.a, call.a.row_stride, call.a.column_stride};
+  Source b{call.b.data, call.b_element, offsets.b, call.b.row_stride, call.b.column_stride};
+  b.row_offsets = call.b_row_offsets;
+  b.column_offsets = call.b_column_offsets;
   float* const out = call.out + item * call.rows * call.columns + columns.begin;
   const Narrower read_a(call.read_a), read_b(call.read_b), write(call.write);
 
-  const Scratch scratch(sizeof(float) *
-                        (2 * kBlockRows * kRowStrideA + (kBlockDepth + 1) * kBlockColumns));
+  const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
+  const Index unit_block = unit ? unit->block : 1;
+  const Index k_step = kBlockDepth / unit_block * unit_block;
+  // Sums that are done in one go, and that only an epilogue reads, need never leave the cache.
+  const bool sums_stay = call.epilogue && !call.accumulate && call.depth <= k_step;
+  const Index sums_stride = round_up(columns.end - columns.begin, kLanes) + kLanes;
+  constexpr Index kOperandFloats = 2 * kBlockRows * kRowStrideA + (kBlockDepth + 1) * kBlockColumns;
+  const Scratch scratch(sizeof(float) * (kOperandFloats + kBlockRows * sums_stride));
   float* const block_a = scratch.as<float>();
   float* const block_b = block_a + kBlockRows * kRowStrideA;
 
   Block block{};
   block.a = block_a;
   block.spare = reinterpret_cast<std::int32_t*>(block_b + (kBlockDepth + 1) * kBlockColumns);
-  block.out_stride = call.columns;
+  block.out_stride = sums_stay ? sums_stride : call.columns;
   block.first_column = columns.begin;
   block.columns = columns.end - columns.begin;
   if (call.scale_b)
     block.scale_b = {call.scale_b + item * call.runs * call.columns + columns.begin, call.columns,
                      1};
-  const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
-  const Index unit_block = unit ? unit->block : 1;
-  const Index k_step = kBlockDepth / unit_block * unit_block;
   for (Index k = 0; k == 0 || k < call.depth; k += k_step) {
     block.first_k = k;
     block.depth = std::min(k_step, call.depth - k);
@@ -57,7 +61,7 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
     for (Index row = rows.begin; row < rows.end; row += kBlockRows) {
       check_interrupt();
       block.rows = std::min(kBlockRows, rows.end - row);
-      block.out = out + row * call.columns;
+      block.out = sums_stay ? block_a + kOperandFloats : out + row * call.columns;
       copy_rounded(a.at(row, k), block.rows, block.depth, read_a, block_a, kRowStrideA);
       for (Index i = 0; padding && i < block.rows; ++i) {
         std::fill_n(block_a + i * kRowStrideA + block.depth, padding, 0.0f);
@@ -65,6 +69,11 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
       if (call.scale_a)
         block.scale_a = {call.scale_a + (item * call.rows + row) * call.runs, call.runs, 1};
       advance(call, block);
+      if (call.epilogue && block.write) {
+        call.epilogue->run(call.epilogue_data,
+                           {item, row, block.rows, columns.begin, block.columns},
+                           {block.out, block.out_stride, 1});
+      }
     }
   }
 }
@@ -94,7 +103,11 @@ void dot(const DotCall& call) {
   const Advance advance = choose(call);
   const Index items = call.batch.size();
   if (items == 0 || call.rows == 0 || call.columns == 0) return;
-  if (is_thin(call)) return thin_dot(call);
+  if (is_thin(call)) {
+    thin_dot(call);
+    if (call.epilogue) call.epilogue->run(call.epilogue_data);
+    return;
+  }
 
   // Strips of equal width; rows are split only to occupy threads, as each part packs B again.
   // Weights that are read in place need no room, and wider strips prepare A less often.

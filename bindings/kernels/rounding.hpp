@@ -95,6 +95,21 @@ class Narrower {
     }
   }
 
+  // The routes that models mostly take. More code is compiled for these alone.
+  bool is_quick() const {
+    return route_ == Route::none || route_ == Route::half || route_ == Route::same_range;
+  }
+
+  template <class Body>
+  FAKELOWP_INLINE void specialise_quick(Body body) const {
+    if (route_ == Route::half) return body([](F32 x) { return through_half(x); });
+    if (route_ == Route::none) return body([](F32 x) { return x; });
+    body([self = *this](F32 x) { return self.same_range(x); });
+  }
+
+  // Whether it leaves every fp16 value as it is.
+  bool keeps_halves() const { return route_ == Route::half || route_ == Route::none; }
+
   FAKELOWP_INLINE F32 operator()(F32 x) const {
     if (route_ == Route::half) return through_half(x);
     if (route_ == Route::none) return x;

@@ -339,7 +339,31 @@ FAKELOWP_INLINE F32 every_other(F32 a, F32 b) {
   }(std::make_integer_sequence<int, kLanes>());
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Transposes each half of four vectors. Shuffles within a half are much the cheaper on AVX2.
+FAKELOWP_INLINE void transpose_halves(F32* rows) {
+  const F32 low01 = _mm256_unpacklo_ps(rows[0], rows[1]),
+            low23 = _mm256_unpacklo_ps(rows[2], rows[3]);
+  const F32 high01 = _mm256_unpackhi_ps(rows[0], rows[1]),
+            high23 = _mm256_unpackhi_ps(rows[2], rows[3]);
+  rows[0] = _mm256_shuffle_ps(low01, low23, 0x44);
+  rows[1] = _mm256_shuffle_ps(low01, low23, 0xEE);
+  rows[2] = _mm256_shuffle_ps(high01, high23, 0x44);
+  rows[3] = _mm256_shuffle_ps(high01, high23, 0xEE);
+}
+#endif
+
 FAKELOWP_INLINE void transpose(F32 (&square)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const F32 top = square[i], bottom = square[i + 4];
+    square[i] = _mm256_permute2f128_ps(top, bottom, 0x20);
+    square[i + 4] = _mm256_permute2f128_ps(top, bottom, 0x31);
+  }
+  transpose_halves(square);
+  transpose_halves(square + 4);
+#else
 #pragma GCC unroll 4
   for (int step = 1; step < kLanes; step *= 2) {
     F32 mixed[kLanes];
@@ -351,6 +375,24 @@ FAKELOWP_INLINE void transpose(F32 (&square)[kLanes]) {
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
   }
+#endif
+}
+
+// The transpose of the square whose rows lie `pitch` apart.
+FAKELOWP_INLINE void load_transposed(const float* from, Index pitch, F32 (&square)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes; ++i) {
+    const float* const half = from + i % 4 * pitch + i / 4 * 4;
+    square[i] = _mm256_loadu2_m128(half + 4 * pitch, half);
+  }
+  transpose_halves(square);
+  transpose_halves(square + 4);
+#else
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = load(from + i * pitch);
+  transpose(square);
+#endif
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

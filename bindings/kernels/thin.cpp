@@ -163,7 +163,9 @@ void run_strip(const DotCall& call, Index item, Index first_column, Index column
 
 bool is_thin(const DotCall& call) {
   const Chain* const chain = std::get_if<Chain>(&call.unit);
-  return call.rows <= kMostRows && chain && is_fused_in_float32(*chain) &&
+  const bool is_plain =
+      !call.is_gathered && call.a_element == Element::float32 && call.b_element == Element::float32;
+  return call.rows <= kMostRows && is_plain && chain && is_fused_in_float32(*chain) &&
          (call.packed || call.b.column_stride == 1 || call.b.row_stride == 1);
 }
 

@@ -37,6 +37,7 @@ void bind_enum(nb::module_& m, const char* name, std::initializer_list<const cha
 }
 
 void bind_dot(nb::module_& m);
+void bind_plans(nb::module_& m);
 void bind_nnpi(nb::module_& m);
 
 inline void require(bool condition, const char* message) {

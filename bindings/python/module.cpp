@@ -22,26 +22,10 @@ void round(const Contiguous<T>& x, Out out, To to, Rounding mode, std::uint64_t 
   released([&] { active_kernels().round(call); });
 }
 
-void unary(Unary op, In x, Out out, To read, To write) {
-  const MapCall call{x.data(), x.data(), out.data(), walk_over(out, x, x), read, write};
-  released([&] { active_kernels().unary(op, call); });
-}
-
-void binary(Binary op, In a, In b, Out out, To read, To write) {
-  const MapCall call{a.data(), b.data(), out.data(), walk_over(out, a, b), read, write};
-  released([&] { active_kernels().binary(op, call); });
-}
-
 void reduce(Reduction op, const Contiguous<float>& x, Out out, To read, To write) {
   require(x.ndim() == 3 && out.size() == x.shape(0) * x.shape(2), "out does not fit x");
   const Lines lines{extent_from_end(x, 3), extent_from_end(x, 2), extent_from_end(x, 1)};
   released([&] { active_kernels().reduce(op, {x.data(), out.data(), lines, read, write}); });
-}
-
-void softmax(const Contiguous<float>& x, Out out, To read, To write) {
-  require(x.ndim() == 2 && out.size() == x.size(), "out does not fit x");
-  const Lines lines{extent_from_end(x, 2), extent_from_end(x, 1), 1};
-  released([&] { active_kernels().softmax({x.data(), out.data(), lines, read, write}); });
 }
 
 std::pair<float, float> distance(const Contiguous<float>& found, const Contiguous<float>& wanted) {
@@ -67,13 +51,10 @@ void bind_records(nb::module_& m) {
 }
 
 void bind_kernels(nb::module_& m) {
-  const auto x = array("x"), a = array("a"), b = array("b"), out = array("out");
+  const auto x = array("x"), out = array("out");
   m.def("round", round<float>, x, out, "to"_a, "mode"_a, "seed"_a);
   m.def("round_doubles", round<double>, x, out, "to"_a, "mode"_a, "seed"_a);
-  m.def("unary", unary, "op"_a, x, out, "read"_a, "write"_a);
-  m.def("binary", binary, "op"_a, a, b, out, "read"_a, "write"_a);
   m.def("reduce", reduce, "op"_a, x, out, "read"_a, "write"_a);
-  m.def("softmax", softmax, x, out, "read"_a, "write"_a);
   m.def("distance", distance, array("found"), array("wanted"));
 }
 
@@ -105,6 +86,7 @@ NB_MODULE(_native, m) {
   fakelowp::bind_records(m);
   fakelowp::bind_kernels(m);
   fakelowp::bind_dot(m);
+  fakelowp::bind_plans(m);
   fakelowp::bind_nnpi(m);
   fakelowp::bind_settings(m);
   fakelowp::set_interrupt_poll(fakelowp::signal_handler_raised);

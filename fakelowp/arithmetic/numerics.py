@@ -30,6 +30,7 @@ class Numerics(NamedTuple):
     bias: Bias
     sum_block: int
     operators: OperatorSet
+    legacy: bool
 
     @property
     def cuts_k(self) -> bool:

@@ -241,6 +241,7 @@ class Profile:
             promotion_interval=self.promotion_interval,
             bias=self.bias,
             sum_block=self.sum_block,
+            legacy=self.legacy,
             operators=self.operators if storage == self.storage else "general",
         )
 

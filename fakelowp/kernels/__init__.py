@@ -1,5 +1,6 @@
 """The arithmetic, twice: `reference` in NumPy and `native` in C++."""
 
+import sys
 from functools import cache
 
 from fakelowp._messages import unknown
@@ -12,6 +13,10 @@ def get_kernels(name: str) -> Kernels:
     if name not in KERNEL_NAMES:
         raise unknown("backend", name, KERNEL_NAMES)
     return _load(name)
+
+
+def is_native(kernels: Kernels) -> bool:
+    return kernels is sys.modules.get("fakelowp.kernels.native")
 
 
 @cache

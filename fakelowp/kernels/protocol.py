@@ -12,15 +12,10 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion, Rounding
 from fakelowp.arithmetic.devices.nnpi_tables import TableFunction
 from fakelowp.arithmetic.units import Unit
+from fakelowp.kernels.formulas import Formula, Reduction
 
 _ADDRESSABLE = 1 << 58
 
-Unary = Literal[
-    "identity", "abs", "neg", "relu", "floor", "ceil", "rint", "round_away", "sign", "sqrt",
-    "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos",
-]  # fmt: skip
-Binary = Literal["add", "sub", "mul", "div", "max", "min", "pow"]
-Reduction = Literal["sum", "prod", "max", "min"]
 # The arithmetic of an embedding sum; docs/nnpi.md has the formulas.
 Pooling = Literal["float32", "table_only", "fp32_sum", "fp16_sum", "fp16_sum_inverse_scale", "nnpi"]
 
@@ -55,6 +50,25 @@ class Packed:
         self.contents = contents
 
 
+class Gathered(NamedTuple):
+    """The matrices `data[..., rows[k] + columns[n]]`: a convolution's windows, not yet unfolded."""
+
+    data: Floats
+    rows: NDArray[np.int64]
+    columns: NDArray[np.int64]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.data.shape[:-1], len(self.rows), len(self.columns)
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim + 1
+
+    def unfolded(self) -> Floats:
+        return self.data[..., self.rows[:, None] + self.columns]
+
+
 class Kernels(Protocol):
     """Operands are aligned float32 arrays with any strides, and are never changed. They are rounded
     by `read`, and results, which are new contiguous arrays, by `write`. Callers check shapes."""
@@ -74,29 +88,27 @@ class Kernels(Protocol):
     def dot(
         self,
         a: Floats,
-        b: Floats | Packed,
+        b: Floats | Packed | Gathered,
         c: Floats | None,
         unit: Unit,
         read: tuple[Conversion, Conversion],
         write: Conversion,
         scales: tuple[Floats, Floats] | None = None,
     ) -> Floats:
-        """[..., M, K] by [..., K, N]. The sums start from `c`, or from +0.
+        """[..., M, K] by [..., K, N]. The sums start from `c`, or from +0. The two
+        matrices may be 16-bit floats too.
 
         `scales` are for a scaled unit, and have all the batch axes of the result.
         """
 
-    def unary(self, op: Unary, x: Floats, read: Conversion, write: Conversion) -> Floats: ...
-
-    def binary(
-        self, op: Binary, a: Floats, b: Floats, read: Conversion, write: Conversion
-    ) -> Floats: ...
+    def evaluate(
+        self, formula: Formula, inputs: Sequence[Array], dtypes: Sequence[np.dtype[Any]] = ()
+    ) -> list[Array]:
+        """Inputs and outputs may be 16-bit floats or booleans too. Outputs are float32 unless
+        `dtypes` says otherwise, and are then rounded to nearest-even."""
 
     def reduce(self, op: Reduction, x: Floats, read: Conversion, write: Conversion) -> Floats:
         """Folds the middle axis of [outer, length, inner] in float32, in ascending order."""
-
-    def softmax(self, x: Floats, read: Conversion, write: Conversion) -> Floats:
-        """Along the rows of a matrix."""
 
     def integer_dot(self, a: Array, b: Array) -> NDArray[np.int64]:
         """The exact [..., M, K] by [..., K, N] of 8-bit integers."""

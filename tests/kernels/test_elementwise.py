@@ -7,7 +7,7 @@ import pytest
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import FORMATS, FP16, FP32
 from fakelowp.kernels import native, reference
-from fakelowp.kernels.protocol import Binary, Reduction, Unary
+from fakelowp.kernels.formulas import Binary, Reduction, Unary
 from fakelowp.testing import assert_close, assert_same_bits
 from fakelowp.testing.generate.samples import KINDS, sample
 

@@ -93,14 +93,37 @@ class Run {
     Floats out(kSize);
     for (const Narrowing& to : kFormats) {
       const MapCall map{a.data(), b.data(), out.data(), flat(kSize), to, to};
+      // Values 2 and 3 are `a` and `b`, rounded. The last of `body` is rounded into `out`.
+      const auto evaluate = [&](const std::vector<Instruction>& body) {
+        Formula formula{{{Opcode::load, 0, {}},
+                         {Opcode::load, 1, {}},
+                         {Opcode::convert, 0, {0}, 0, to},
+                         {Opcode::convert, 0, {1}, 0, to}},
+                        {}};
+        std::vector<Instruction>& all = formula.instructions;
+        all.insert(all.end(), body.begin(), body.end());
+        const int last = static_cast<int>(all.size()) - 1;
+        all.push_back({Opcode::convert, 0, {last}, 0, to});
+        formula.outputs.push_back(last + 1);
+        const Layout rows{Element::float32, {kLength, 1}};
+        void* const data[] = {const_cast<float*>(a.data()), const_cast<float*>(b.data()),
+                              out.data()};
+        k_.prepare({formula, {kRows, kLength}, {rows, rows, rows}, false})->run(data);
+      };
       for (int op = 0; op <= static_cast<int>(Unary::cos); ++op) {
-        k_.unary(static_cast<Unary>(op), map), note(named("unary", op), out);
+        evaluate({{Opcode::unary, op, {2}}}), note(named("unary", op), out);
       }
       for (int op = 0; op <= static_cast<int>(Binary::pow); ++op) {
-        k_.binary(static_cast<Binary>(op), map), note(named("binary", op), out);
+        evaluate({{Opcode::binary, op, {2, 3}}}), note(named("binary", op), out);
       }
       k_.multiply_add(b.data(), map), note("multiply_add", out);
-      k_.softmax({a.data(), out.data(), {kRows, kLength, 1}, to, to}), note("softmax", out);
+      for (int op = 0; op <= static_cast<int>(Reduction::min); ++op) {
+        for (const Index block : {0, 4}) {
+          evaluate({{Opcode::reduce, op, {2}, 0, {}, block},
+                    {Opcode::binary, static_cast<int>(Binary::sub), {3, 4}}});
+          note(named("reduce rows", op), out);
+        }
+      }
       for (const Lines lines : {Lines{kRows, kLength, 1}, Lines{3, kLength, kRows / 3}}) {
         for (int op = 0; op <= static_cast<int>(Reduction::min); ++op) {
           Floats totals(kRows);

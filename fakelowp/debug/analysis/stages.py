@@ -140,7 +140,7 @@ class Stage:
             # To give the bits of another's backend, it needs that one's edges.
             step = kernel_step(self.region, "native", profile, open_edges=False)
             return as_declared(step, self.region.feeds)
-        return kernel_step(self.region, "native", profile, open_edges=True)
+        return kernel_step(self.region, "native", profile, open_edges=True, planned=False)
 
     def compile_baseline(self) -> Step:
         profile = self.baseline_profile

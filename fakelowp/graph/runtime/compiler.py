@@ -28,6 +28,7 @@ from fakelowp.graph.passes.rounding_marks import unrounded_of
 from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.runtime.program import Program, Step
 from fakelowp.graph.runtime.widening import as_declared, as_widened, narrowing, widens
+from fakelowp.kernels import is_native
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.binding import Binding
@@ -41,8 +42,12 @@ def compile_nodes(
     kernels: Kernels,
     profile: Profile,
     open_edges: bool = False,
+    planned: bool = True,
 ) -> Program[Step]:
-    """With `open_edges`, a 16-bit value may come in widened, and may leave so."""
+    """With `open_edges`, a 16-bit value may come in widened, and may leave so.
+
+    A program that is `planned` fuses its steps, if it has the native kernels.
+    """
     profiles = {node: profile_for(node, profile) for node in nodes}
     fusions = find_fusions(profiles)
     absorbed = {fused.activation for fused in fusions.values()}
@@ -74,7 +79,12 @@ def compile_nodes(
 
     if leaving := [value for value in outputs if value in widened and not open_edges]:
         steps.append(narrowing(leaving))
-    return Program(steps, [constants.get(v) if v in constants else name_of(v) for v in outputs])
+    results = [constants.get(v) if v in constants else name_of(v) for v in outputs]
+    if planned and is_native(kernels):
+        from fakelowp.graph.runtime.planning import PlannedProgram  # It needs the extension.
+
+        return PlannedProgram(steps, results)
+    return Program(steps, results)
 
 
 class Constants:

@@ -66,7 +66,7 @@ def _summary(value: Any) -> str:
 class Program(Generic[_Step]):
     def __init__(self, steps: Sequence[_Step], outputs: Sequence[Any]) -> None:
         """An output is the name of a value, or a constant."""
-        self.steps, self._outputs = steps, outputs
+        self.steps, self.outputs = steps, outputs
         self._last_used_by: dict[_Step, set[str]] = {}
         needed = {name for name in outputs if isinstance(name, str)}
         for step in reversed(steps):
@@ -82,7 +82,7 @@ class Program(Generic[_Step]):
             del values[name]
 
     def outputs_in(self, values: Values) -> list[Any]:
-        return [values[output] if isinstance(output, str) else output for output in self._outputs]
+        return [values[output] if isinstance(output, str) else output for output in self.outputs]
 
     @ieee_defaults
     def views(

@@ -1,14 +1,14 @@
 """The Kernels protocol in plain NumPy: the definition of every result."""
 
 from fakelowp.kernels.reference.dot import dot, integer_dot, pack
-from fakelowp.kernels.reference.elementwise import binary, reduce, softmax, unary
+from fakelowp.kernels.reference.elementwise import evaluate, reduce
 from fakelowp.kernels.reference.embedding import pool_rows
 from fakelowp.kernels.reference.nnpi import mac, nnpi_layer_norm, table_function
 from fakelowp.kernels.reference.rounding import round
 
 __all__ = [
-    "binary",
     "dot",
+    "evaluate",
     "integer_dot",
     "mac",
     "nnpi_layer_norm",
@@ -16,7 +16,5 @@ __all__ = [
     "pool_rows",
     "reduce",
     "round",
-    "softmax",
     "table_function",
-    "unary",
 ]

@@ -6,7 +6,7 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP16
 from fakelowp.arithmetic.units import Chain, Unit
-from fakelowp.kernels.protocol import Packed, product_shape
+from fakelowp.kernels.protocol import Gathered, Packed, product_shape
 from fakelowp.kernels.reference.blocks import sum_by_blocks
 from fakelowp.kernels.reference.rounding import add_to_odd, convert, flush, round, round_doubles
 
@@ -17,7 +17,7 @@ def pack(b: Floats, read: Conversion) -> Packed:
 
 def dot(
     a: Floats,
-    b: Floats | Packed,
+    b: Floats | Packed | Gathered,
     c: Floats | None,
     unit: Unit,
     read: tuple[Conversion, Conversion],
@@ -29,6 +29,11 @@ def dot(
         return sums
     if c is not None:
         sums[...] = c
+    if isinstance(b, Gathered) and a.ndim < b.ndim:  # One image at a time, to spare memory.
+        for item, data in enumerate(b.data):
+            sums[item] = dot(a, b._replace(data=data), sums[item], unit, read, write)
+        return sums
+    b = b.unfolded() if isinstance(b, Gathered) else b
     right = b.contents if isinstance(b, Packed) else round(b, read[1])
     if isinstance(unit, Chain):
         return convert(_chain(round(a, read[0]), right, sums, unit), write)

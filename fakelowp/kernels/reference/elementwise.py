@@ -1,14 +1,25 @@
-"""Element-wise operators, reductions and softmax, in float32."""
+"""Formulas and reductions, in float32."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from fakelowp._types import Array, Floats
-from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.kernels.protocol import Binary, Reduction, Unary
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.kernels.formulas import (
+    Binary,
+    Comparison,
+    Fold,
+    Formula,
+    Opcode,
+    Reduction,
+    Shape,
+    Unary,
+)
 from fakelowp.kernels.reference import elementary
-from fakelowp.kernels.reference.rounding import convert
+from fakelowp.kernels.reference.rounding import convert, fma
 
 
 def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -54,14 +65,6 @@ _BINARY: dict[Binary, Callable[[Array, Array], Array]] = {
 }
 
 
-def unary(op: Unary, x: Floats, read: Conversion, write: Conversion) -> Floats:
-    return convert(_UNARY[op](convert(x, read)), write)
-
-
-def binary(op: Binary, a: Floats, b: Floats, read: Conversion, write: Conversion) -> Floats:
-    return convert(_BINARY[op](convert(a, read), convert(b, read)), write)
-
-
 def _fold(ufunc: np.ufunc, x: Array) -> Array:
     # Unlike reduce, which adds pairwise, accumulate has to go in order.
     start = np.full((x.shape[0], 1, x.shape[2]), ufunc.identity, np.float32)
@@ -86,7 +89,55 @@ def reduce(op: Reduction, x: Floats, read: Conversion, write: Conversion) -> Flo
     return convert(_REDUCTIONS[op](convert(x, read)), write)
 
 
-def softmax(x: Floats, read: Conversion, write: Conversion) -> Floats:
-    x = convert(x, read)
-    powers = unary("exp", x - _largest(x[..., None]), TO_FP32, TO_FP32)
-    return convert(powers / _fold(np.add, powers[..., None]), write)
+def _reduce_rows(fold: Fold, x: Array) -> Array:
+    block = fold.sum_block
+    if 0 < block < x.shape[-1]:
+        parts = (x[..., first : first + block] for first in range(0, x.shape[-1], block))
+        return _reduce_rows(fold, np.concatenate([_reduce_rows(fold, part) for part in parts], -1))
+    lines = x.reshape(math.prod(x.shape[:-1]), x.shape[-1], 1)
+    return _REDUCTIONS[fold.op](lines).reshape(*x.shape[:-1], 1)
+
+
+_COMPARISONS: dict[Comparison, np.ufunc] = {
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+}
+
+
+def _value_of(opcode: Opcode, detail: Any, operands: Sequence[Array], shape: Shape) -> Array:
+    match opcode:
+        case "constant":
+            return np.array(detail, np.uint32).view(np.float32)
+        case "unary":
+            return _UNARY[detail](*operands)
+        case "binary":
+            return _BINARY[detail](*operands)
+        case "fma":
+            return fma(*operands)
+        case "compare":
+            return np.asarray(_COMPARISONS[detail](*operands))
+        case "select":
+            return np.where(operands[0] != 0, operands[1], operands[2])
+        case "convert":
+            return convert(operands[0], detail)
+    return _reduce_rows(detail, np.broadcast_to(operands[0], shape))
+
+
+def evaluate(
+    formula: Formula, inputs: Sequence[Array], dtypes: Sequence[np.dtype[Any]] = ()
+) -> list[Array]:
+    """One instruction after another, each on whole arrays."""
+    shapes = [x.shape for x in inputs]
+    shape = np.broadcast_shapes(*shapes)
+    last_reader = {i: n for n, x in enumerate(formula.instructions) for i in x.operands}
+    values: dict[int, Array] = {}
+    for number, (opcode, detail, operands) in enumerate(formula.instructions):
+        arguments = [values[i] for i in operands]
+        value = inputs[detail] if opcode == "load" else _value_of(opcode, detail, arguments, shape)
+        values[number] = np.asarray(value, np.float32)
+        for done in {i for i in operands if last_reader[i] == number} - set(formula.outputs):
+            del values[done]
+    dtypes = dtypes or [np.dtype(np.float32)] * len(formula.outputs)
+    results = zip(formula.outputs, formula.output_shapes(shapes), dtypes, strict=True)
+    return [np.broadcast_to(values[i], its).astype(dtype, order="C") for i, its, dtype in results]

@@ -12,7 +12,7 @@ from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import Unsupported
 from fakelowp.kernels.protocol import Kernels
-from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.context import Context, as_array
 from fakelowp.ops.core.registry import Attributes, Operator
 
 FLOAT64_OBJECTION = "only IEEE's basic operations are emulated in float64"
@@ -118,6 +118,8 @@ class Binding:
 
     def _packed(self, position: int, value: Array) -> Any:
         as_matrix, is_right = self._operator.as_matrix, position == self._operator.operands[1]
+        if position == self._operator.operands[0] != 0:  # A convolution's weights.
+            return self.ctx.compact(value)
         # A packed matrix cannot be cut into pieces of k.
         if not as_matrix or not is_right or value.ndim != 2 or self.ctx.numerics.cuts_k:
             return value
@@ -131,7 +133,7 @@ class Binding:
                 first_float = x.dtype if first_float is None else first_float
                 arguments[position] = self._read(position, x)
         returned = self._function(self._inner, *arguments, **self._keywords)
-        results = list(map(np.asarray, returned if isinstance(returned, tuple) else [returned]))
+        results = list(map(as_array, returned if isinstance(returned, tuple) else [returned]))
         if self._inner is not self.ctx and not self._unrounded.outputs:
             results = list(map(self.ctx.store_if_float, results))
         if first_float is None or operator.types_outputs:

@@ -1,6 +1,7 @@
 """One node's numerics on a set of kernels: all the arithmetic that an operator can reach."""
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,35 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, HALF_DTYPES
 from fakelowp.arithmetic.numerics import Numerics
-from fakelowp.kernels.protocol import Binary, Kernels, Packed, Unary, product_shape
+from fakelowp.kernels.formulas import (
+    IDENTITY,
+    Binary,
+    Formula,
+    FormulaBuilder,
+    Opcode,
+    Unary,
+    constant_bits,
+    converting,
+)
+from fakelowp.kernels.protocol import Gathered, Kernels, Packed, product_shape
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.long_sums import product_in_parts
+
+_WORTH_A_KERNEL = 1 << 10
+_KERNEL_DTYPES = {np.dtype(np.float32), *HALF_DTYPES}
+
+
+def as_array(x: Any) -> Array:
+    """`np.asarray`, but the native kernels' traced arrays pass as they are."""
+    array: Array = x if hasattr(x, "__array_function__") else np.asarray(x)
+    return array
+
+
+@cache
+def _applying(opcode: Opcode, op: str, arity: int, to: Conversion) -> Formula:
+    builder = FormulaBuilder()
+    operands = [builder.add("convert", to, builder.add("load", i)) for i in range(arity)]
+    return builder.finish([builder.add("convert", to, builder.add(opcode, op, *operands))])
 
 
 class Context(NamedTuple):
@@ -31,7 +58,13 @@ class Context(NamedTuple):
         """Widens narrow floats. float64 has to be rounded now, straight to `to` or to storage."""
         if x.dtype == np.float64:
             return self.kernels.round(x, to or self.numerics.storage)
-        return x.astype(np.float32, copy=False)
+        return self.cast(x, np.dtype(np.float32))
+
+    def cast(self, x: Array, dtype: np.dtype[Any]) -> Array:
+        """`astype`, which NumPy does slowly to and from 16 bits."""
+        if x.dtype != dtype and x.size >= _WORTH_A_KERNEL and {x.dtype, dtype} <= _KERNEL_DTYPES:
+            return self.kernels.evaluate(IDENTITY, [x], [dtype])[0]
+        return x.astype(dtype, copy=False)
 
     def saturated(self, constant: Array, to: Conversion | None = None) -> Array:
         """Limits the finite values of a graph's constant to the range of `to` or of storage."""
@@ -44,61 +77,54 @@ class Context(NamedTuple):
         return limited.astype(constant.dtype)
 
     def unary(self, op: Unary, x: Floats) -> Floats:
-        return self.kernels.unary(op, x, self.numerics.storage, self.numerics.storage)
+        return self.kernels.evaluate(_applying("unary", op, 1, self.numerics.storage), [x])[0]
 
     def binary(self, op: Binary, a: Floats, b: Floats) -> Floats:
-        return self.kernels.binary(op, a, b, self.numerics.storage, self.numerics.storage)
-
-    def softmax(self, x: Floats, axis: int, to: Conversion | None = None) -> Floats:
-        """`to` takes the place of storage."""
-        to = to or self.numerics.storage
-        moved = np.moveaxis(x, axis, -1)
-        rows = moved.reshape(math.prod(moved.shape[:-1]), moved.shape[-1])
-        if 0 < self.numerics.sum_block < rows.shape[1]:  # The kernel's sum is one chain.
-            scores = Term(self, rows, to)
-            powers = (scores - scores.reduce("max", [1])).apply("exp")
-            result = (powers / powers.reduce("sum", [1])).convert(to)
-        else:
-            result = self.kernels.softmax(rows, to, to)
-        return np.moveaxis(result.reshape(moved.shape), -1, axis)
+        return self.kernels.evaluate(_applying("binary", op, 2, self.numerics.storage), [a, b])[0]
 
     def pack(self, b: Array) -> Packed:
-        return self.kernels.pack(self._operand(b, 1), self.numerics.operands[1])
+        return self.kernels.pack(self.widen(self.operand(b, 1)), self.numerics.operands[1])
 
-    def _operand(self, x: Array, side: int) -> Floats:
-        """The kernels round an operand to nearest-even as they read it; another mode goes first."""
+    def compact(self, a: Array) -> Array:
+        """A constant left operand, rounded once and in 16 bits if those hold it."""
+        to = self.numerics.operands[0]
+        dtype = next((dtype for dtype in HALF_DTYPES if DTYPE_FORMATS[dtype] == to.format), None)
+        if dtype is None:
+            return a
+        return self.kernels.evaluate(converting(to), [self.operand(a, 0)], [dtype])[0]
+
+    def operand(self, x: Array, side: int) -> Array:
+        """As the kernels take it. They round it to nearest-even; any other mode goes first."""
         to, rounding = self.numerics.operands[side], self.numerics.operand_rounding
         if rounding == "nearest_even":
-            return self.widen(x, to)
+            return x if x.dtype in HALF_DTYPES else self.widen(x, to)
         return self.kernels.round(x if x.dtype == np.float64 else self.widen(x), to, rounding)
 
     def matmul(
         self,
         a: Array,
-        b: Array | Packed,
+        b: Array | Packed | Gathered,
         write: Conversion | None = None,
         start: Floats | None = None,
     ) -> Floats:
-        """With the shapes of `numpy.matmul`. Operands are rounded to the unit's input formats."""
-        shape = matmul_shape(a.shape, b.shape)
-        read = self.numerics.operands
-        a = self._operand(a[None] if a.ndim == 1 else a, 0)
-        if not isinstance(b, Packed):
-            b = self._operand(b[:, None] if b.ndim == 1 else b, 1)
-        if (
-            b.ndim == 2
-            and a.ndim > 2
-            and a.flags.c_contiguous
-            and (start is None or start.ndim < 2)
-        ):
+        """With the shapes of `numpy.matmul`. Operands are rounded to the unit's input formats;
+        the data of a `Gathered` must have been through `operand`."""
+        shape, numerics = matmul_shape(a.shape, b.shape), self.numerics
+        a = self.operand(a[None] if a.ndim == 1 else a, 0)
+        if not isinstance(b, Packed | Gathered):
+            b = self.operand(b[:, None] if b.ndim == 1 else b, 1)
+        same_for_all_rows = b.ndim == 2 and (start is None or start.ndim < 2)
+        if same_for_all_rows and a.ndim > 2 and a.flags.c_contiguous:
             a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        write = write or self.numerics.storage
-        if self.numerics.cuts_k and not isinstance(b, Packed) and a.shape[-1]:
-            total = product_in_parts(self.kernels, self.numerics, a, b, start)
+        write = write or numerics.storage
+        if numerics.cuts_k and not isinstance(b, Packed) and a.shape[-1]:
+            total = product_in_parts(self.kernels, numerics, a, b, start)
             return self.kernels.round(total, write).reshape(shape)
-        return self.kernels.dot(a, b, start, self.numerics.unit, read, write).reshape(shape)
+        return self.kernels.dot(a, b, start, numerics.unit, numerics.operands, write).reshape(shape)
 
-    def affine(self, a: Array, b: Array | Packed, bias: Term | None, alpha: float = 1) -> Floats:
+    def affine(
+        self, a: Array, b: Array | Packed | Gathered, bias: Term | None, alpha: float = 1
+    ) -> Floats:
         """alpha * (a @ b) + bias. A bias can start the sum only if alpha is 1."""
         if bias is None and alpha == 1:
             return self.matmul(a, b)
@@ -110,19 +136,27 @@ class Context(NamedTuple):
 
     def read(self, x: Floats) -> Term:
         """Starts a float32 formula from an operand rounded to storage."""
-        return Term(self, x, self.numerics.storage)
+        return Term.of(self, x).rounded(self.numerics.storage)
 
     def float32(self, x: Array | float) -> Term:
         """Starts a float32 formula from a value that is not to be rounded to storage."""
-        return Term(self, np.asarray(x, np.float32))
+        if isinstance(x, int | float):
+            return Term(self, "constant", constant_bits(x), ())
+        array = as_array(x)
+        is_loadable = array.dtype in (np.float32, np.bool) or array.dtype in HALF_DTYPES
+        return Term.of(self, array if is_loadable else array.astype(np.float32))
 
     def write(self, result: Term) -> Floats:
         """Ends a float32 formula with its one rounding to storage."""
         return result.convert(self.numerics.storage)
 
-    def write_statistic(self, result: Term) -> Floats:
+    def stored(self, result: Term) -> Term:
+        """`write`, for one of several results that `evaluate` then computes together."""
+        return result.rounded(self.numerics.storage)
+
+    def stored_statistic(self, result: Term) -> Term:
         """The same for a result that is declared float32, whatever the inputs' dtype."""
-        return result.values if self.numerics.results == "declared" else self.write(result)
+        return result if self.numerics.results == "declared" else self.stored(result)
 
     def result_dtype(self, declared: np.dtype[Any]) -> np.dtype[Any]:
         """The dtype in which a result passes on."""
@@ -133,7 +167,7 @@ class Context(NamedTuple):
         """In the dtype in which it passes on. Where the inputs' dtypes differ, only this rounds."""
         if self.numerics.saturate_results and declared in HALF_DTYPES:
             y = self.kernels.round(y, Conversion(DTYPE_FORMATS[declared], saturate=True))
-        return y.astype(self.result_dtype(declared), copy=False)
+        return self.cast(y, self.result_dtype(declared))
 
 
 def matmul_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

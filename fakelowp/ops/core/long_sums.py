@@ -1,13 +1,18 @@
 """Sums that are cut into pieces, which are then added in float32."""
 
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 
 from fakelowp._types import Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.numerics import Numerics
-from fakelowp.kernels.protocol import Kernels
+from fakelowp.kernels.formulas import Formula, Instruction
+from fakelowp.kernels.protocol import Gathered, Kernels
+
+_SUM = Formula(
+    (Instruction("load", 0), Instruction("load", 1), Instruction("binary", "add", (0, 1))), (2,)
+)
 
 
 def sum_in_blocks(kernels: Kernels, lines: Floats, read: Conversion, block: int) -> Floats:
@@ -25,15 +30,20 @@ def sum_in_blocks(kernels: Kernels, lines: Floats, read: Conversion, block: int)
 
 
 def product_in_parts(
-    kernels: Kernels, numerics: Numerics, a: Floats, b: Floats, start: Floats | None
+    kernels: Kernels, numerics: Numerics, a: Floats, b: Floats | Gathered, start: Floats | None
 ) -> Floats:
     """With k split and promoted as a library does around the instruction."""
     depth, tile = a.shape[-1], numerics.split_k_tile or numerics.unit.block
     part_length = -(-depth // (tile * numerics.split_k)) * tile
-    add = partial(kernels.binary, "add", read=TO_FP32, write=TO_FP32)
+
+    def add(x: Floats, y: Floats) -> Floats:
+        return kernels.evaluate(_SUM, [x, y])[0]
 
     def chain(first: int, end: int) -> Floats:
-        operands = a[..., first:end], b[..., first:end, :], None if first else start
+        rows = (
+            b._replace(rows=b.rows[first:end]) if isinstance(b, Gathered) else b[..., first:end, :]
+        )
+        operands = a[..., first:end], rows, None if first else start
         return kernels.dot(*operands, numerics.unit, numerics.operands, TO_FP32)
 
     def part(first: int) -> Floats:

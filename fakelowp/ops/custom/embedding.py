@@ -99,7 +99,7 @@ def quantize_rows(ctx: Context, x: Array, bits: int) -> Array:
     else:
         low = ctx.float32(low.convert(TO_FP16))
         scale = ctx.float32(((high - low) / 15).convert(TO_FP16))
-        scale = scale.where(scale.values != 0, ctx.float32(1))
+        scale = scale.where(scale, 1)
         gain = 1 / scale
     ends = np.concatenate([scale.values, low.values], axis=-1)
     if not np.isfinite(ends).all():

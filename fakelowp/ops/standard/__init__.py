@@ -11,4 +11,10 @@ from fakelowp.ops.standard import (  # noqa: F401
 )
 from fakelowp.ops.standard.images import pooling, resizing, sampling  # noqa: F401
 from fakelowp.ops.standard.movement import indexing, scatter, shapes  # noqa: F401
-from fakelowp.ops.standard.products import attention, convolution, einsum, matmul  # noqa: F401
+from fakelowp.ops.standard.products import (  # noqa: F401
+    attention,
+    convolution,
+    einsum,
+    matmul,
+    transposed_convolution,
+)

@@ -20,13 +20,13 @@ def _read(ctx: Context, x: Array) -> Term:
 @operator("Elu")
 def elu(ctx: Context, x: Array, *, alpha: float = 1.0) -> Array:
     v = _read(ctx, x)
-    return ctx.write((alpha * v.apply("expm1")).where(v.values < 0, v))
+    return ctx.write((alpha * v.apply("expm1")).where(v < 0, v))
 
 
 @operator("LeakyRelu")
 def leaky_relu(ctx: Context, x: Array, *, alpha: float = 0.01) -> Array:
     v = _read(ctx, x)
-    return ctx.write((alpha * v).where(v.values < 0, v))
+    return ctx.write((alpha * v).where(v < 0, v))
 
 
 @operator("PRelu")
@@ -35,7 +35,7 @@ def prelu(ctx: Context, x: Array, slope: Array) -> Array:
     if x.dtype != np.float32:
         return np.where(x < 0, x * slope, x)
     v = ctx.read(x)
-    return ctx.write((ctx.read(slope) * v).where(v.values < 0, v))
+    return ctx.write((ctx.read(slope) * v).where(v < 0, v))
 
 
 def _ramp(v: Term, alpha: float, beta: float) -> Term:
@@ -69,10 +69,17 @@ def gelu(ctx: Context, x: Array, *, approximate: Literal["none", "tanh"] = "none
     return ctx.write(0.5 * v * (1 + gate))
 
 
+def softmax_of_rows(scores: Term) -> Term:
+    last = [len(scores.shape) - 1]
+    powers = (scores - scores.reduce("max", last)).apply("exp")
+    return powers / powers.reduce("sum", last)
+
+
 @operator("Softmax", since=13, order="other")
 def softmax(ctx: Context, x: Array, *, axis: int = -1) -> Array:
     check_float(x)
-    return ctx.softmax(x, axis)
+    rows = np.moveaxis(x, axis, -1)
+    return np.moveaxis(ctx.write(softmax_of_rows(ctx.read(rows))), -1, axis)
 
 
 @operator("Softmax", order="other")
@@ -86,9 +93,9 @@ def _log_softmax(ctx: Context, x: Array, axes: range) -> Array:
     v = _read(ctx, x)
     gaps = v - v.reduce("max", axes)
     # The sum less 1, so that a probability near 1 keeps the digits of its logarithm.
-    at_top = gaps.values == 0
+    at_top = gaps.equals(0)
     below = ctx.float32(0).where(at_top, gaps.apply("exp")).reduce("sum", axes)
-    ties = ctx.float32(at_top.sum(tuple(axes), keepdims=True) - 1)
+    ties = at_top.reduce("sum", axes) - 1
     return ctx.write(gaps - (below + ties).apply("log1p"))
 
 

@@ -45,7 +45,7 @@ def convert(ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True)
     if format := DTYPE_FORMATS.get(dtype):
         saturates = saturate if format.bits <= 8 else ctx.numerics.saturate_results
         x = ctx.kernels.round(x, Conversion(format, saturates and format != FP32))
-    return x.astype(dtype, copy=False)
+    return ctx.cast(x, dtype)
 
 
 @operator("Cast", types_outputs=True, takes_float64=True, truncates=True)

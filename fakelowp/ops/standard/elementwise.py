@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from fakelowp._types import Array
-from fakelowp.kernels.protocol import Binary, Unary
+from fakelowp.kernels.formulas import Binary, Unary
 from fakelowp.ops.core.checks import check_float, check_same_dtype
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import operator

@@ -7,7 +7,7 @@ from typing import Literal
 from fakelowp._types import Array
 from fakelowp.ops.core.checks import check_float, per_channel, trailing_axes
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.formulas import Term, evaluate
 from fakelowp.ops.core.registry import operator
 
 
@@ -32,12 +32,14 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
+    outputs: int = 1,
 ) -> tuple[Array, ...]:
     check_float(x, scale, bias)
     y, mean, inverse_deviation = standardize(ctx.read(x), trailing_axes(x, axis), epsilon)
     y = y * ctx.read(scale)
     y = y if bias is None else y + ctx.read(bias)
-    return ctx.write(y), ctx.write_statistic(mean), ctx.write_statistic(inverse_deviation)
+    results = ctx.stored(y), ctx.stored_statistic(mean), ctx.stored_statistic(inverse_deviation)
+    return tuple(evaluate(results[:outputs]))
 
 
 @operator("RMSNormalization", typed_like={0: 1}, order="other")

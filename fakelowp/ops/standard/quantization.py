@@ -87,7 +87,7 @@ def dynamic_quantize_linear(ctx: Context, x: Array) -> tuple[Array, ...]:
     v, axes = ctx.read(x), range(x.ndim)
     low, high = v.reduce("min", axes).minimum(0), v.reduce("max", axes).maximum(0)
     span = high - low
-    scale = (span / 255).where(span.values != 0, ctx.float32(1))
+    scale = (span / 255).where(span, 1)
     zero_point = to_codes((0 - low / scale).apply("rint"), np.dtype(np.uint8)).reshape(())
     return quantize_linear(ctx, x, scale.values, zero_point), scale.values.reshape(()), zero_point
 

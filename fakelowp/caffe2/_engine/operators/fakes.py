@@ -56,7 +56,7 @@ def _binary(op_type: str, *also: type) -> Callable[..., Value]:
 
 
 def _true_sigmoid(g: Eager, x: Float) -> Value:
-    return g.ctx.kernels.unary("sigmoid", x, TO_FP16, g.ctx.numerics.storage)
+    return g.ctx.write(g.ctx.float32(x).rounded(TO_FP16).apply("sigmoid"))
 
 
 def _true_tanh(g: Eager, x: Float) -> Value:

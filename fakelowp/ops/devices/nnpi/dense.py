@@ -61,16 +61,10 @@ def blocked_gemm(ctx: Context, a: Array, b: Array, c: Array) -> Array:
         block = ctx.kernels.dot(
             a[:, k : k + _BLOCK], b[k : k + _BLOCK], None, unit, ctx.numerics.operands, TO_FP32
         )
-        total = ctx.kernels.binary(
-            "add",
-            _flushed(total) if in_half else total,
-            block,
-            TO_FP32,
-            TO_FP16 if in_half else TO_FP32,
-        )
-    return ctx.kernels.binary(
-        "add", _flushed(total) if in_half else total, _bias(ctx, c), TO_FP16, TO_FP16
-    )
+        so_far = ctx.float32(_flushed(total) if in_half else total)
+        total = (so_far + ctx.float32(block)).convert(TO_FP16 if in_half else TO_FP32)
+    sums, bias = ctx.float32(_flushed(total) if in_half else total), ctx.float32(_bias(ctx, c))
+    return (sums.rounded(TO_FP16) + bias.rounded(TO_FP16)).convert(TO_FP16)
 
 
 @variant("nnpi", "Sum")

@@ -40,6 +40,7 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
+    outputs: int = 1,
 ) -> tuple[Array, ...]:
     """The affine step is apart, since ONNX lets its parameters broadcast."""
     check_float(scale, bias)

@@ -66,18 +66,28 @@ def lay_out(
     return axes
 
 
-def windows_of(x: Array, axes: Sequence[Axis], fill: float) -> Array:
-    """[N, C, *spatial] as a view [N, C, *kernel, *windows] of its padded copy."""
-    rank = len(axes)
-    extents = [
-        max(a.before + n, (a.windows - 1) * a.stride + a.span)
+def padded(x: Array, axes: Sequence[Axis], fill: float) -> Array:
+    """[N, C, *spatial], with room for every window."""
+    widths = [
+        (a.before, max((a.windows - 1) * a.stride + a.span - a.before - n, 0))
         for a, n in zip(axes, x.shape[2:], strict=True)
     ]
-    if tuple(extents) != x.shape[2:]:
-        padded = np.full((*x.shape[:2], *extents), fill, x.dtype)
-        inside = [slice(a.before, a.before + n) for a, n in zip(axes, x.shape[2:], strict=True)]
-        padded[:, :, *inside] = x
-        x = padded
+    return (
+        np.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill) if any(map(any, widths)) else x
+    )
+
+
+def offsets_of(indices: Sequence[Array], shape: Sequence[int]) -> Array:
+    """Where each combination of these indices lies in a contiguous array, in row-major order."""
+    offsets = np.zeros((), np.int64)
+    for index, extent in zip(indices, shape, strict=True):
+        offsets = offsets[..., None] * extent + index
+    return offsets.ravel()
+
+
+def windows_of(x: Array, axes: Sequence[Axis], fill: float) -> Array:
+    """[N, C, *spatial] as a view [N, C, *kernel, *windows] of its padded copy."""
+    rank, x = len(axes), padded(x, axes, fill)
     view: Array = sliding_window_view(x, [a.span for a in axes], range(2, 2 + rank))  # type: ignore[call-overload]
     starts = (slice(0, a.windows * a.stride, a.stride) for a in axes)
     taps = (slice(None, None, a.dilation) for a in axes)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fakelowp._types import Array
 from fakelowp.kernels.protocol import check_size
 from fakelowp.ops.core.checks import check_same_dtype, integers
-from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.context import Context, as_array
 from fakelowp.ops.core.registry import operator
 
 
@@ -43,7 +43,7 @@ def take_slice(
 @operator("Gather", moves=True, control_inputs=[1])
 def gather(ctx: Context, x: Array, indices: Array, *, axis: int = 0) -> Array:
     # np.take would first copy the whole of a table that is not contiguous.
-    return np.asarray(x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (indices,)])
+    return as_array(x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (indices,)])
 
 
 def element_positions(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:

@@ -1,6 +1,8 @@
 """Attention and rotary embeddings."""
 
 import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Literal
 
 import numpy as np
@@ -9,7 +11,13 @@ from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.ops.core.checks import check_float
 from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.registry import operator
+from fakelowp.ops.standard.activations import softmax_of_rows
+
+_HIDDEN = -math.inf
+_SCORES_AT_ONCE = 1 << 16  # They then stay in the second-level cache.
+_FEWEST_ROWS = 96  # With fewer, laying out the keys for each block would take too long.
 
 
 def _split_heads(x: Array, heads: int) -> Array:
@@ -26,17 +34,43 @@ def _merge_heads(y: Array) -> Array:
     return y.swapaxes(1, 2).reshape(batch, length, heads * size)
 
 
-def _bias(ctx: Context, mask: Array | None, keys: int, visible: Array) -> Array:
-    hidden = np.float32(-np.inf)
-    if mask is None:
-        return np.where(visible, np.float32(0), hidden)
-    added = (
-        np.where(mask, np.float32(0), hidden)
-        if mask.dtype == bool
-        else ctx.store(mask.astype(np.float32))
-    )
+def _added_mask(ctx: Context, mask: Array, keys: int) -> Array:
+    """Booleans stay as they are. A mask that is too short hides the last keys."""
+    is_boolean = mask.dtype == bool
+    mask = mask if is_boolean else ctx.store(mask.astype(np.float32))
+    if mask.shape[-1] == keys:
+        return mask
     padding = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
-    return np.where(visible, np.pad(added, padding, constant_values=hidden), hidden)
+    return np.pad(mask, padding, constant_values=False if is_boolean else _HIDDEN)
+
+
+def _bias(
+    ctx: Context, mask: Array | None, first: Array | None, last: Array | None, keys: int
+) -> Term:
+    """A query sees the keys from `first` to `last`."""
+    bias, key = ctx.float32(0), ctx.float32(np.arange(keys, dtype=np.float32))
+    if mask is not None:
+        bias = bias.where(ctx.float32(mask), _HIDDEN) if mask.dtype == bool else ctx.float32(mask)
+    if first is not None:
+        bias = bias.where(key >= ctx.float32(first), _HIDDEN)
+    return bias if last is None else bias.where(key <= ctx.float32(last), _HIDDEN)
+
+
+def _blocks(shape: Sequence[int], rows: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut `shape` into consecutive parts of at most `rows` elements."""
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= rows)
+    step = max(rows // max(math.prod(shape[axis + 1 :]), 1), 1)
+    if math.prod(shape) <= rows:
+        yield ()
+        return
+    for outer in np.ndindex(*shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield *(slice(i, i + 1) for i in outer), slice(start, start + step)
+
+
+def _part(x: Array, block: Sequence[slice]) -> Array:
+    """An axis of extent 1 is broadcast, and so serves every block."""
+    return x[tuple(slice(None) if n == 1 else s for n, s in zip(x.shape, block, strict=False))]
 
 
 @operator("Attention", operands=[0, 1, 2, 4, 5], control_inputs=[6], order="other")
@@ -69,35 +103,57 @@ def attention(
         k, v = np.concatenate([past_key, k], 2), np.concatenate([past_value, v], 2)
     (batch, heads, queries, size), (_, groups, keys, _) = q.shape, k.shape
 
-    position, key = np.arange(queries)[:, None], np.arange(keys)
-    visible = np.ones((), bool)
+    rows = batch, groups, heads // groups, queries
+
+    def by_group(x: Array) -> Array:
+        """From what broadcasts to [batch, heads, queries, keys]."""
+        b, h, *last_two = x.shape if x.ndim == 4 else (*[1] * (4 - x.ndim), *x.shape)
+        np.broadcast_shapes(x.shape, (batch, heads, queries, keys))
+        return x.reshape(b, *((1, 1) if h == 1 else rows[1:3]), *last_two)
+
+    position, ends = np.arange(queries)[:, None], []
     if past_key is not None:
         position = position + past_key.shape[2]
     elif lengths is not None:
         position = position + lengths.reshape(-1, 1, 1, 1) - queries
-        visible = key < lengths.reshape(-1, 1, 1, 1)
-    if left_window_size >= 0:
-        visible = visible & (key >= position - left_window_size)
+        ends.append(lengths.reshape(-1, 1, 1, 1) - 1)
     if is_causal or right_window_size >= 0:
-        visible = visible & (key <= position + (0 if is_causal else right_window_size))
+        ends.append(position + (0 if is_causal else right_window_size))
+    limits = [
+        None if mask is None else by_group(_added_mask(ctx, mask, keys)),
+        by_group(position - left_window_size) if left_window_size >= 0 else None,
+        by_group(reduce(np.minimum, ends)) if ends else None,
+    ]
+    may_see_nothing = mask is not None or lengths is not None or left_window_size >= 0
 
-    grouped = q.reshape(batch, groups, heads // groups, queries, size)
-    products = ctx.matmul(grouped, k.mT[:, :, None], TO_FP32).reshape(batch, heads, queries, keys)
-    raw = ctx.float32(products) * (1 / math.sqrt(size) if scale is None else scale)
-    capped = (raw / softcap).apply("tanh") * softcap if softcap else raw
-    bias = np.atleast_1d(_bias(ctx, mask, keys, visible))
-    biased = capped + ctx.float32(bias)
-    weights = ctx.softmax(biased.values.reshape(products.shape), -1, TO_FP32)
-    if (blind := (bias == -np.inf).all(-1, keepdims=True)).any():
-        weights = np.where(blind, np.float32(0), weights)
+    # Rows are independent, so the scores exist for one block of them at a time.
+    grouped, k_columns, v_rows = q.reshape(*rows, size), k.mT[:, :, None], v[:, :, None]
+    fewest_rows = min(_FEWEST_ROWS, 2 * size)
+    parts, shown = [], []
+    for block in _blocks(rows, max(_SCORES_AT_ONCE // max(keys, 1), fewest_rows, 1)):
+        products = ctx.matmul(_part(grouped, block), _part(k_columns, block[:3]), TO_FP32)
+        raw = ctx.float32(products) * (1 / math.sqrt(size) if scale is None else scale)
+        capped = (raw / softcap).apply("tanh") * softcap if softcap else raw
+        its_mask, first, last = (None if x is None else _part(x, block) for x in limits)
+        bias = _bias(ctx, its_mask, first, last, keys)
+        biased = capped + bias
+        weights = softmax_of_rows(biased)
+        if may_see_nothing and bias.shape:
+            blind = bias.reduce("max", [len(bias.shape) - 1]).equals(_HIDDEN)
+            weights = ctx.float32(0).where(blind, weights)
+        y = ctx.matmul(weights.values, _part(v_rows, block[:3]))
+        count = math.prod(y.shape[:-1])
+        parts.append(y.reshape(count, v.shape[-1]))
+        if outputs >= 4:
+            chosen = (raw, capped, biased, weights)[qk_matmul_output_mode]
+            shown.append(ctx.write(chosen).reshape(count, keys))
 
-    y = ctx.matmul(weights.reshape(*grouped.shape[:-1], keys), v[:, :, None]).reshape(
-        batch, heads, queries, v.shape[-1]
-    )
-    results = _merge_heads(y) if rank == 3 else y, k, v
-    if outputs < 4:
-        return results
-    return *results, ctx.write((raw, capped, biased, ctx.float32(weights))[qk_matmul_output_mode])
+    def joined(blocks: list[Array]) -> Array:
+        whole = np.concatenate(blocks) if blocks[1:] else blocks[0]
+        return whole.reshape(batch, heads, queries, whole.shape[-1])
+
+    results = _merge_heads(joined(parts)) if rank == 3 else joined(parts), k, v
+    return (*results, joined(shown)) if shown else results
 
 
 @operator("RotaryEmbedding", control_inputs=[3])

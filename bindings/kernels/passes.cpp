@@ -1,0 +1,244 @@
+// The element-wise passes.
+#include "kernels/passes.hpp"
+
+#include "kernels/elements.hpp"
+#include "kernels/functions.hpp"
+
+namespace fakelowp::FAKELOWP_ISA {
+namespace {
+
+struct Each {
+  const float* row;
+  Each(const Place& place, Index i, Index column) : row(place.at(i, column)) {}
+  F32 whole(Index j) const { return load(row + j); }
+  F32 first(Index j, Index count) const { return load_first(row + j, count); }
+};
+
+struct Same {
+  F32 value;
+  Same(const Place& place, Index i, Index) : value(splat(place.data[i])) {}
+  F32 whole(Index) const { return value; }
+  F32 first(Index, Index) const { return value; }
+};
+
+// A costly function is compiled once, and a cheap one gets a loop without the test for the tail.
+template <bool kCostly, class... Operands, class Function>
+FAKELOWP_INLINE void map(const Pass& pass, const Piece& piece, Function function) {
+  const Index columns = piece.columns;
+  for (Index i = 0; i < piece.rows; ++i) {
+    float* const out = piece.places[pass.result].at(i, piece.column);
+    const auto row = [&](auto... operands) {
+      Index j = 0;
+      if constexpr (!kCostly) {
+#pragma GCC unroll 2
+        for (; j + kLanes <= columns; j += kLanes) store(out + j, function(operands.whole(j)...));
+      }
+      for (; j < columns; j += kLanes) {
+        store_first(out + j, function(operands.first(j, columns - j)...), columns - j);
+      }
+    };
+    [&]<std::size_t... n>(std::index_sequence<n...>) {
+      row(Operands(piece.places[pass.operands[n]], i, piece.column)...);
+    }(std::index_sequence_for<Operands...>());
+  }
+}
+
+template <auto kFunction, class... Operands>
+void cheap(const Pass& pass, const Piece& piece) {
+  map<false, Operands...>(pass, piece, kFunction);
+}
+
+template <F64 (*kFunction)(F64)>
+void through_double(const Pass& pass, const Piece& piece) {
+  map<true, Each>(pass, piece, [](F32 x) {
+    const Wide wide = widen(x);
+    return to_float({kFunction(wide.low), kFunction(wide.high)});
+  });
+}
+
+template <auto kFunction, class A, class B>
+void rounding(const Pass& pass, const Piece& piece) {
+  pass.narrow.specialise_quick([&](auto narrow) {
+    map<false, A, B>(pass, piece, [narrow](F32 a, F32 b) { return narrow(kFunction(a, b)); });
+  });
+}
+
+template <auto kFunction>
+Pass::Run rounding_pass(PerRow per_row) {
+  if (per_row == PerRow::first) return rounding<kFunction, Same, Each>;
+  return per_row == PerRow::second ? rounding<kFunction, Each, Same>
+                                   : rounding<kFunction, Each, Each>;
+}
+
+template <auto kFunction>
+Pass::Run exact_pass(PerRow per_row) {
+  if (per_row == PerRow::first) return cheap<kFunction, Same, Each>;
+  return per_row == PerRow::second ? cheap<kFunction, Each, Same> : cheap<kFunction, Each, Each>;
+}
+
+F32 identity(F32 x) { return x; }
+F32 magnitude(F32 x) { return abs(x); }
+F32 negated(F32 x) { return -x; }
+F32 relu(F32 x) { return at_least(x, F32{}); }
+F32 floored(F32 x) { return floor(x); }
+F32 ceiled(F32 x) { return -floor(-x); }
+F32 nearest(F32 x) { return rint(x); }
+F32 nearest_away(F32 x) { return round_away(x); }
+F32 sign(F32 x) { return abs(x) > 0 ? with_sign_of(splat(1), x) : abs(x); }
+F32 root(F32 x) { return sqrt(x); }
+
+F32 add(F32 a, F32 b) { return a + b; }
+F32 subtract(F32 a, F32 b) { return a - b; }
+F32 multiply(F32 a, F32 b) { return a * b; }
+F32 divide(F32 a, F32 b) { return a / b; }
+F32 larger(F32 a, F32 b) { return maximum(a, b); }
+F32 smaller(F32 a, F32 b) { return minimum(a, b); }
+__attribute__((noinline)) F32 any_power(F32 a, F32 b) { return pow(a, b); }
+F32 power(F32 a, F32 b) { return any(b != 2) ? any_power(a, b) : a * a; }
+
+F32 truth(I32 mask) { return (F32)(mask & (I32)splat(1)); }
+F32 equal(F32 a, F32 b) { return truth(a == b); }
+F32 less(F32 a, F32 b) { return truth(a < b); }
+F32 less_equal(F32 a, F32 b) { return truth(a <= b); }
+F32 choose(F32 condition, F32 a, F32 b) { return condition != 0 ? a : b; }
+F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
+
+void convert(const Pass& pass, const Piece& piece) {
+  pass.narrow.specialise([&](auto narrow) { map<false, Each>(pass, piece, narrow); });
+}
+
+// Scalar loads from indices in memory are quicker than a gather instruction, or than taking each
+// index out of its vector.
+template <Element kKey>
+void look_up(const Pass& pass, const Piece& piece) {
+  constexpr Index kAtOnce = 256;
+  const float* const table = pass.table;
+  std::uint16_t keys[kAtOnce];
+  for (Index i = 0; i < piece.rows; ++i) {
+    const float* const x = piece.places[pass.operands[0]].at(i, piece.column);
+    float* const out = piece.places[pass.result].at(i, piece.column);
+    for (Index first = 0; first < piece.columns; first += kAtOnce) {
+      const Index count = std::min(kAtOnce, piece.columns - first);
+      for (Index j = 0; j < count; j += kLanes) {
+        store_whole<kKey>(keys + j, load_first(x + first + j, count - j));
+      }
+      for (Index j = 0; j < count; j += kLanes) {
+        const auto key = [&](int lane) { return keys[j + lane]; };
+        store_first(out + first + j, load_each<Element::float32>(table, key, kLanes), count - j);
+      }
+    }
+  }
+}
+
+template <Element kElement>
+Stored<kElement>* element_at(const Strided& array, Index row, Index column) {
+  return static_cast<Stored<kElement>*>(array.data) + row * array.row_stride +
+         column * array.column_stride;
+}
+
+template <Element kElement>
+void load_piece(const Pass& pass, const Piece& piece) {
+  const Strided array = piece.arrays[pass.array];
+  const Index columns = piece.columns, stride = array.column_stride;
+  for (Index i = 0; i < piece.rows; ++i) {
+    const Stored<kElement>* const from = element_at<kElement>(array, i, piece.column);
+    float* const out = piece.places[pass.result].at(i, piece.column);
+    Index j = 0;
+    if (stride == 1) {
+      for (; j + kLanes <= columns; j += kLanes) store(out + j, load_whole<kElement>(from + j));
+    }
+    for (; j < columns; j += kLanes) {
+      store_first(out + j, load_elements<kElement>(from + j * stride, stride, columns - j),
+                  columns - j);
+    }
+  }
+}
+
+template <Element kElement>
+void store_piece(const Pass& pass, const Piece& piece) {
+  const Strided array = piece.arrays[pass.array];
+  const Index columns = piece.columns, stride = array.column_stride;
+  for (Index i = 0; i < piece.rows; ++i) {
+    const float* const x = piece.places[pass.operands[0]].at(i, piece.column);
+    Stored<kElement>* const to = element_at<kElement>(array, i, piece.column);
+    Index j = 0;
+    if (stride == 1) {
+      for (; j + kLanes <= columns; j += kLanes) store_whole<kElement>(to + j, load(x + j));
+    }
+    for (; j < columns; j += kLanes) {
+      store_elements<kElement>(to + j * stride, stride, load_first(x + j, columns - j),
+                               columns - j);
+    }
+  }
+}
+
+}  // namespace
+
+Pass::Run unary_pass(Unary op) {
+  // clang-format off
+  switch (op) {
+    case Unary::identity:   break;
+    case Unary::abs:        return cheap<magnitude, Each>;
+    case Unary::neg:        return cheap<negated, Each>;
+    case Unary::relu:       return cheap<relu, Each>;
+    case Unary::floor:      return cheap<floored, Each>;
+    case Unary::ceil:       return cheap<ceiled, Each>;
+    case Unary::rint:       return cheap<nearest, Each>;
+    case Unary::round_away: return cheap<nearest_away, Each>;
+    case Unary::sign:       return cheap<sign, Each>;
+    case Unary::sqrt:       return cheap<root, Each>;
+    case Unary::exp:        return through_double<exp>;
+    case Unary::expm1:      return through_double<expm1>;
+    case Unary::log:        return through_double<log>;
+    case Unary::log1p:      return through_double<log1p>;
+    case Unary::tanh:       return through_double<tanh>;
+    case Unary::sigmoid:    return through_double<sigmoid>;
+    case Unary::softplus:   return through_double<softplus>;
+    case Unary::erf:        return through_double<erf>;
+    case Unary::sin:        return through_double<sin>;
+    case Unary::cos:        return through_double<cos>;
+  }
+  // clang-format on
+  return cheap<identity, Each>;
+}
+
+Pass::Run binary_pass(Binary op, PerRow per_row) {
+  // clang-format off
+  switch (op) {
+    case Binary::add: return rounding_pass<add>(per_row);
+    case Binary::sub: return rounding_pass<subtract>(per_row);
+    case Binary::mul: return rounding_pass<multiply>(per_row);
+    case Binary::div: return rounding_pass<divide>(per_row);
+    case Binary::max: return exact_pass<larger>(per_row);
+    case Binary::min: return exact_pass<smaller>(per_row);
+    case Binary::pow: break;
+  }
+  // clang-format on
+  return exact_pass<power>(per_row);
+}
+
+Pass::Run compare_pass(Comparison op, PerRow per_row) {
+  if (op == Comparison::equal) return exact_pass<equal>(per_row);
+  return op == Comparison::less ? exact_pass<less>(per_row) : exact_pass<less_equal>(per_row);
+}
+
+Pass::Run fma_pass() { return cheap<multiply_add, Each, Each, Each>; }
+Pass::Run select_pass() { return cheap<choose, Each, Each, Each>; }
+Pass::Run convert_pass() { return convert; }
+Pass::Run spread_pass() { return cheap<identity, Same>; }
+
+Pass::Run look_up_pass(Element key) {
+  return key == Element::half ? look_up<Element::half> : look_up<Element::bfloat>;
+}
+
+Pass::Run load_pass(Element element) {
+  return with_element(element,
+                      []<Element kElement>() -> Pass::Run { return load_piece<kElement>; });
+}
+
+Pass::Run store_pass(Element element) {
+  return with_element(element,
+                      []<Element kElement>() -> Pass::Run { return store_piece<kElement>; });
+}
+
+}  // namespace fakelowp::FAKELOWP_ISA

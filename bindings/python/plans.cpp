@@ -1,0 +1,169 @@
+// Bindings of formulas and plans.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "core/plan.hpp"
+#include "python/arrays.hpp"
+
+namespace fakelowp {
+namespace {
+
+using namespace nb::literals;
+
+// A formula under construction, with the tables that it looks values up in.
+struct OwningFormula : Formula {
+  std::vector<Contiguous<float>> tables;
+
+  void append(Instruction instruction, std::size_t arity, int functions) {
+    require(instruction.operands.size() == arity, "an instruction has the wrong operands");
+    for (const int operand : instruction.operands) require_earlier(operand);
+    require(0 <= instruction.function && instruction.function < functions, "no such function");
+    instructions.push_back(std::move(instruction));
+  }
+
+  void require_earlier(int value) const {
+    require(static_cast<std::size_t>(value) < instructions.size(), "an operand is not defined");
+  }
+};
+
+template <class Function>
+auto adder(Opcode opcode, std::size_t arity) {
+  return [=](OwningFormula& formula, Function function, std::vector<int> operands) {
+    const int number = static_cast<int>(function);
+    formula.append({opcode, number, std::move(operands)}, arity, number + 1);
+  };
+}
+
+void bind_formula(nb::module_& m) {
+  bind_enum<Element>(m, "Element", {"float32", "half", "bfloat", "boolean"});
+  bind_enum<Comparison>(m, "Comparison", {"equal", "less", "less_equal"});
+  using F = OwningFormula&;
+  using Operands = std::vector<int>;
+  nb::class_<OwningFormula>(m, "Formula")
+      .def(nb::init<>())
+      .def(
+          "load", [](F f, int input) { f.append({Opcode::load, input, {}}, 0, input + 1); },
+          "input"_a)
+      .def(
+          "constant",
+          [](F f, std::uint32_t bits) {
+            f.append({Opcode::constant, 0, {}, std::bit_cast<float>(bits)}, 0, 1);
+          },
+          "bits"_a)
+      .def("unary", adder<Unary>(Opcode::unary, 1), "op"_a, "operands"_a)
+      .def("binary", adder<Binary>(Opcode::binary, 2), "op"_a, "operands"_a)
+      .def("compare", adder<Comparison>(Opcode::compare, 2), "op"_a, "operands"_a)
+      .def(
+          "fma", [](F f, Operands x) { f.append({Opcode::fma, 0, x}, 3, 1); }, "operands"_a)
+      .def(
+          "select", [](F f, Operands x) { f.append({Opcode::select, 0, x}, 3, 1); }, "operands"_a)
+      .def(
+          "convert", [](F f, To to, Operands x) { f.append({Opcode::convert, 0, x, 0, to}, 1, 1); },
+          "to"_a, "operands"_a)
+      .def(
+          "reduce",
+          [](F f, Reduction op, Index sum_block, Operands x) {
+            require(sum_block == 0 || sum_block > 1, "a block has at least two terms");
+            const int number = static_cast<int>(op);
+            f.append({Opcode::reduce, number, x, 0, {}, sum_block}, 1, number + 1);
+          },
+          "op"_a, "sum_block"_a, "operands"_a)
+      .def(
+          "look_up",
+          [](F f, Element key, const Contiguous<float>& table, Operands x) {
+            require(table.size() == kHalfValues && bytes_of(key) == 2, "the table does not fit");
+            const int number = static_cast<int>(key);
+            f.append({Opcode::look_up, number, x, 0, {}, 0, table.data()}, 1, number + 1);
+            f.tables.push_back(table);
+          },
+          "key"_a, array("table"), "operands"_a)
+      .def(
+          "output", [](F f, int value) { f.require_earlier(value), f.outputs.push_back(value); },
+          "value"_a);
+}
+
+// The memory of any object that has strides. NumPy lends it for ml_dtypes' arrays too, as long as
+// nobody asks for their format.
+class Lent {
+ public:
+  Lent(nb::handle object, const Plan::Reach& reach) {
+    const int flags = PyBUF_STRIDES | (reach.is_written ? PyBUF_WRITABLE : 0);
+    if (PyObject_GetBuffer(object.ptr(), &buffer_, flags)) throw nb::python_error();
+  }
+  Lent(Lent&& other) noexcept : buffer_(other.buffer_) { other.buffer_.obj = nullptr; }
+  ~Lent() { PyBuffer_Release(&buffer_); }
+
+  char* data() const { return static_cast<char*>(buffer_.buf); }
+
+  bool covers(const Plan::Reach& reach) const {
+    Index begin = 0, end = buffer_.len ? buffer_.itemsize : 0;
+    for (int axis = 0; buffer_.len && axis < buffer_.ndim; ++axis) {
+      const Index span = (buffer_.shape[axis] - 1) * buffer_.strides[axis];
+      (span < 0 ? begin : end) += span;
+    }
+    return begin <= reach.begin && reach.end <= end;
+  }
+
+ private:
+  Py_buffer buffer_;
+};
+
+void run(const Plan& plan, const nb::list& arrays) {
+  const std::vector<Plan::Reach>& reaches = plan.reaches();
+  require(arrays.size() >= reaches.size(), "a slot has no array");
+  std::vector<Lent> lent;
+  std::vector<char*> slots;
+  lent.reserve(reaches.size());
+  for (std::size_t i = 0; i < reaches.size(); ++i) {
+    require(lent.emplace_back(arrays[i], reaches[i]).covers(reaches[i]), "an array is too small");
+    slots.push_back(lent.back().data());
+  }
+  released([&] { plan.run(slots.data()); });
+}
+
+using Offsets = const std::optional<Contiguous<Index>>&;
+
+std::optional<std::vector<Index>> copy_of(Offsets offsets) {
+  if (!offsets) return std::nullopt;
+  return std::vector<Index>(offsets->data(), offsets->data() + offsets->size());
+}
+
+}  // namespace
+
+void bind_plans(nb::module_& m) {
+  bind_formula(m);
+  using Shape = std::vector<Index>;
+  using Views = std::vector<View>;
+  nb::class_<View>(m, "View").def(
+      nb::init<int, Index, Index, std::optional<Element>, Shape, Shape>(), "slot"_a, "offset"_a,
+      "item_bytes"_a, "element"_a.none(), "shape"_a, "strides"_a);
+  nb::class_<Application>(m, "Application")
+      .def(
+          "__init__",
+          [](Application* self, std::shared_ptr<OwningFormula> formula, Views inputs,
+             Views outputs) { new (self) Application{formula, inputs, outputs}; },
+          "formula"_a, "inputs"_a, "outputs"_a);
+  nb::class_<Plan>(m, "Plan")
+      .def(nb::init<>())
+      .def("evaluate", nb::overload_cast<const Application&>(&Plan::add), "application"_a)
+      .def(
+          "dot",
+          [](Plan& plan, View a, std::optional<View> b, std::shared_ptr<Packed> packed,
+             Offsets rows, Offsets columns, View out, bool accumulate, const Unit& unit, To read_a,
+             To read_b, To write, std::optional<Application> epilogue) {
+            plan.add(Product{a, b, packed, copy_of(rows), copy_of(columns), out, accumulate, unit,
+                             read_a, read_b, write, epilogue});
+          },
+          "a"_a, "b"_a.none(), "packed"_a.none(), array("row_offsets").none(),
+          array("column_offsets").none(), "out"_a, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a,
+          "write"_a, "epilogue"_a.none())
+      .def("copy", &Plan::add_copy, "source"_a, "target"_a)
+      .def("reduce", &Plan::add_reduction, "op"_a, "x"_a, "out"_a, "read"_a, "write"_a)
+      .def("run", run, "arrays"_a);
+}
+
+}  // namespace fakelowp

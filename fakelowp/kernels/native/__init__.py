@@ -1,0 +1,41 @@
+"""The Kernels protocol on the C++ extension."""
+
+try:
+    import fakelowp._native as _native  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"fakelowp's C++ extension cannot be loaded ({error}); reinstall fakelowp, run Python"
+        " outside its source folder, or pass backend='reference'"
+    ) from error
+
+from fakelowp.kernels.native.kernels import (
+    distance,
+    dot,
+    evaluate,
+    integer_dot,
+    mac,
+    nnpi_layer_norm,
+    num_threads,
+    pack,
+    pool_rows,
+    reduce,
+    round,
+    set_num_threads,
+    table_function,
+)
+
+__all__ = [
+    "distance",
+    "dot",
+    "evaluate",
+    "integer_dot",
+    "mac",
+    "nnpi_layer_norm",
+    "num_threads",
+    "pack",
+    "pool_rows",
+    "reduce",
+    "round",
+    "set_num_threads",
+    "table_function",
+]

@@ -1,0 +1,199 @@
+"""Each kernel runs at once on real arrays. Given a traced one, it is recorded on its tape."""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fakelowp import _native
+from fakelowp._types import Array, Floats
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Rounding
+from fakelowp.arithmetic.devices.nnpi_tables import TableFunction, coefficients
+from fakelowp.arithmetic.fields import whole_number
+from fakelowp.arithmetic.formats import FP32
+from fakelowp.arithmetic.units import (
+    Chain,
+    Unit,
+)
+from fakelowp.kernels.formulas import Formula, Reduction, converting
+from fakelowp.kernels.native.plans import Plan
+from fakelowp.kernels.native.records import native_conversion, native_unit
+from fakelowp.kernels.native.tape import FLOAT32, Tape
+from fakelowp.kernels.native.traced import Traced
+from fakelowp.kernels.protocol import Bags, Gathered, Packed, Pooling, product_shape
+
+MAX_THREADS = 1024
+_PLANS_KEPT = 1024
+_EXACT_DEPTH = 256  # So many products of 8-bit integers add up to less than 2^24.
+
+num_threads = _native.num_threads
+
+
+def set_num_threads(n: int) -> None:
+    _native.set_num_threads(whole_number("the number of threads", n, 1, MAX_THREADS))
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+set_num_threads(min(_usable_cpus(), MAX_THREADS))
+
+
+_plans: dict[Any, Plan] = {}
+
+
+def empty(shape: tuple[int, ...]) -> Floats:
+    return np.empty(shape, np.float32)
+
+
+def _tape_of(arrays: Iterable[Any]) -> Tape | None:
+    for x in arrays:
+        if type(x) is Traced:
+            return x.tape
+    return None
+
+
+def round(
+    x: Any,
+    to: Conversion,
+    rounding: Rounding = "nearest_even",
+    seed: int = 0,
+    out: Floats | None = None,
+) -> Any:
+    if type(x) is Traced and rounding == "nearest_even":
+        return x.tape.evaluate(converting(to), [x])[0]
+    out = empty(x.shape) if out is None else out
+    kernel = _native.round_doubles if x.itemsize == 8 else _native.round
+    kernel(np.ascontiguousarray(x), out, native_conversion(to), _native.Rounding[rounding], seed)
+    return out
+
+
+def pack(b: Floats, read: Conversion) -> Packed:
+    try:
+        return Packed(b.shape, _native.pack(b, native_conversion(read)))
+    except MemoryError:
+        raise MemoryError(f"there is no memory for packing weights of shape {b.shape}") from None
+
+
+def dot(
+    a: Floats,
+    b: Floats | Packed | Gathered,
+    c: Floats | None,
+    unit: Unit,
+    read: tuple[Conversion, Conversion],
+    write: Conversion,
+    scales: tuple[Floats, Floats] | None = None,
+) -> Any:
+    if tape := _tape_of([a, b.data if isinstance(b, Gathered) else b, c]):
+        return tape.dot(a, b, c, unit, read, write)
+    if isinstance(b, Gathered) or a.dtype != FLOAT32 or b.dtype != FLOAT32:
+        tape = Tape()  # Only a plan takes these.
+        return Plan(tape, [], [tape.dot(a, b, c, unit, read, write)]).run()[0]
+    out = empty(product_shape(a.shape, b.shape))
+    if c is not None:
+        out[...] = c
+    how = (
+        c is not None,
+        native_unit(unit),
+        native_conversion(read[0]),
+        native_conversion(read[1]),
+        native_conversion(write),
+    )
+    right, packed = (a, b.contents) if isinstance(b, Packed) else (b, None)
+    scale_a, scale_b = map(np.ascontiguousarray, scales) if scales else (None, None)
+    _native.dot(a, right, packed, out, *how, scale_a, scale_b)
+    return out
+
+
+def evaluate(
+    formula: Formula, inputs: Sequence[Any], dtypes: Sequence[np.dtype[Any]] = ()
+) -> list[Any]:
+    if tape := _tape_of(inputs):
+        return tape.evaluate(formula, inputs, dtypes)
+    key = (
+        formula,
+        tuple(dtypes),
+        _native.instruction_set(),
+        *[(x.dtype, x.shape, x.strides) for x in inputs],
+    )
+    if (plan := _plans.get(key)) is None:
+        tape = Tape()
+        given = list(map(tape.given, inputs))
+        plan = Plan(tape, given, tape.evaluate(formula, given, dtypes))
+        if len(_plans) >= _PLANS_KEPT:
+            _plans.clear()
+        _plans[key] = plan
+    return plan.run(*inputs)
+
+
+def reduce(op: Reduction, x: Any, read: Conversion, write: Conversion) -> Any:
+    if type(x) is Traced:
+        return x.tape.reduce(op, x, read, write)
+    out = empty((x.shape[0], x.shape[2]))
+    x = np.ascontiguousarray(x)
+    _native.reduce(_native.Reduction[op], x, out, native_conversion(read), native_conversion(write))
+    return out
+
+
+def integer_dot(a: Array, b: Array) -> NDArray[np.int64]:
+    total = np.zeros(product_shape(a.shape, b.shape), np.int64)
+    for k in range(0, a.shape[-1], _EXACT_DEPTH):
+        left, right = a[..., k : k + _EXACT_DEPTH], b[..., k : k + _EXACT_DEPTH, :]
+        operands = left.astype(np.float32), right.astype(np.float32)
+        total += dot(*operands, None, Chain(FP32), (TO_FP32, TO_FP32), TO_FP32).astype(np.int64)
+    return total
+
+
+def mac(a: Floats, b: Floats, c: Floats, read: Conversion, write: Conversion) -> Floats:
+    out = empty(a.shape)
+    _native.multiply_add(
+        np.ascontiguousarray(a), b, c, out, native_conversion(read), native_conversion(write)
+    )
+    return out
+
+
+@cache
+def _table(function: TableFunction, instruction_set: str) -> Floats:
+    table = empty((1 << 16,))
+    _native.tabulate(_native.TableFunction[function], coefficients(function), table)
+    return table
+
+
+def table_function(function: TableFunction, x: Floats) -> Floats:
+    out = empty(x.shape)
+    _native.look_up(_table(function, _native.instruction_set()), np.ascontiguousarray(x), out)
+    return out
+
+
+def nnpi_layer_norm(
+    x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Conversion
+) -> tuple[Floats, Floats, Floats]:
+    gamma, beta = (round(part, half) for part in affine) if affine else (None, None)
+    results = empty(x.shape), empty(x.shape[:1]), empty(x.shape[:1])
+    _native.nnpi_layer_norm(np.ascontiguousarray(x), gamma, beta, *results, epsilon, half.overflow)
+    return results
+
+
+def pool_rows(bags: Bags, pooling: Pooling, read: Conversion, flush_subnormals: bool) -> Floats:
+    out = empty((len(bags.offsets) - 1, bags.columns))
+    _native.pool_rows(
+        np.ascontiguousarray(bags.table).view(np.uint8),
+        bags.bits,
+        np.ascontiguousarray(bags.indices),
+        bags.offsets,
+        None if bags.weights is None else np.ascontiguousarray(bags.weights),
+        out,
+        _native.Pooling[pooling],
+        native_conversion(read),
+        flush_subnormals,
+    )
+    return out
+
+
+def distance(found: Floats, wanted: Floats) -> tuple[float, float]:
+    """The largest difference, and the largest finite magnitude wanted. NaN equals NaN."""
+    return _native.distance(np.ascontiguousarray(found), np.ascontiguousarray(wanted))

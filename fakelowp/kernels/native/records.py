@@ -1,0 +1,74 @@
+"""The arithmetic's records, in the extension's terms."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fakelowp import _native
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion
+from fakelowp.arithmetic.formats import BF16, FP16, FP32
+from fakelowp.arithmetic.units import (
+    FAMILY_NAMES,
+    SCALE_MIN_EXPONENTS,
+    AlignedSum,
+    Chain,
+    PairwiseSum,
+    Unit,
+    WidenedSum,
+)
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+ELEMENTS: dict[np.dtype[Any], _native.Element] = {
+    np.dtype(np.float32): _native.Element.float32,
+    np.dtype(np.float16): _native.Element.half,
+    _BFLOAT16: _native.Element.bfloat,
+    np.dtype(np.bool): _native.Element.boolean,
+}
+# How a value is rounded when it is stored in one of these.
+HALF_CONVERSIONS: dict[np.dtype[Any], Conversion] = {
+    np.dtype(np.float16): Conversion(FP16),
+    _BFLOAT16: Conversion(BF16),
+}
+
+
+@cache
+def native_conversion(to: Conversion) -> _native.Narrowing:
+    format = to.format
+    signed_zero = format.specials != "fnuz"
+    return _native.Narrowing(
+        format.mantissa_bits, format.min_exponent, format.max, to.overflow, signed_zero
+    )
+
+
+@cache
+def native_unit(unit: Unit) -> _native.Chain | _native.MatrixUnit:
+    if isinstance(unit, Chain):
+        return _native.Chain(
+            fused=unit.product is None,
+            product=native_conversion(Conversion(unit.product or FP32)),
+            accumulator=native_conversion(Conversion(unit.accumulator)),
+            flush_products=unit.flush_products,
+            flush_sums=unit.flush_sums,
+            smallest_normal_operand=unit.input.smallest_normal,
+        )
+    step = unit.step if isinstance(unit, WidenedSum) else unit
+    lowest = step.inputs[0].min_exponent, step.inputs[1].min_exponent
+    flushes = unit.flush_operands or isinstance(unit, PairwiseSum)
+    flush_a, flush_b = (format.smallest_normal * flushes for format in unit.inputs)
+    common = _native.Family[FAMILY_NAMES[type(unit)]], unit.block, *lowest, flush_a, flush_b
+    if not isinstance(step, AlignedSum):
+        return _native.MatrixUnit(
+            *common, native_conversion(TO_FP32), lanes=getattr(unit, "lanes", 1)
+        )
+    return _native.MatrixUnit(
+        *common,
+        native_conversion(Conversion(step.result)),
+        toward_zero=step.rounding == "toward_zero",
+        alignment_bits=step.alignment_bits,
+        exponent_floor=step.exponent_floor,
+        group=step.group,
+        scale_block=step.scale_block,
+        min_exponent_scale=SCALE_MIN_EXPONENTS[step.scale or "ue8m0"],
+    )

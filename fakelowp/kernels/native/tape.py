@@ -1,0 +1,148 @@
+"""The kernel calls that operators make on traced arrays, in order."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fakelowp._types import Array
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.units import Unit
+from fakelowp.kernels.formulas import Formula, Reduction, Shape
+from fakelowp.kernels.native.records import ELEMENTS
+from fakelowp.kernels.native.traced import Buffer, NotTraceable, Traced, contiguous_strides
+from fakelowp.kernels.protocol import Gathered, Packed, check_size, product_shape
+
+FLOAT32 = np.dtype(np.float32)
+# Up to this many rows, the product has a quicker kernel, which takes only float32.
+THIN_ROWS = 4
+_COPIED_SIZES = 1, 2, 4, 8
+
+
+@dataclass(eq=False)
+class Evaluate:
+    formula: Formula
+    inputs: list[Traced]
+    outputs: list[Traced]
+
+    @property
+    def shape(self) -> Shape:
+        return np.broadcast_shapes(*(x.shape for x in (*self.inputs, *self.outputs)))
+
+
+@dataclass(eq=False)
+class Dot:
+    """An `epilogue` has `out` for its first input, and nothing else reads that."""
+
+    a: Traced
+    b: Traced | Packed
+    offsets: tuple[Array, Array] | None
+    out: Traced
+    accumulate: bool
+    unit: Unit
+    read: tuple[Conversion, Conversion]
+    write: Conversion
+    epilogue: Evaluate | None = None
+
+    @property
+    def inputs(self) -> list[Traced]:
+        operands = [self.a] if isinstance(self.b, Packed) else [self.a, self.b]
+        start = [self.out] if self.accumulate else []
+        return [*operands, *start, *(self.epilogue.inputs[1:] if self.epilogue else ())]
+
+    @property
+    def outputs(self) -> list[Traced]:
+        return [self.out, *(self.epilogue.outputs if self.epilogue else ())]
+
+
+@dataclass(eq=False)
+class Copy:
+    inputs: list[Traced]
+    outputs: list[Traced]
+
+
+@dataclass(eq=False)
+class Reduce:
+    op: Reduction
+    inputs: list[Traced]
+    outputs: list[Traced]
+    read: Conversion
+    write: Conversion
+
+
+Call: TypeAlias = Evaluate | Dot | Copy | Reduce
+
+
+class Tape:
+    """Its methods are the kernels' own, and take real arrays as constants."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._constants: dict[int, Traced] = {}
+
+    def new(self, shape: Shape, dtype: np.dtype[Any]) -> Traced:
+        check_size(shape)
+        return Traced(self, Buffer(dtype, math.prod(shape)), shape, contiguous_strides(shape))
+
+    def given(self, x: Array) -> Traced:
+        """Stands for whichever array a run is given with this dtype, shape and strides."""
+        return self._like(x, Buffer(x.dtype, x.size, is_given=True))
+
+    def traced(self, x: Traced | Array) -> Traced:
+        if isinstance(x, Traced):
+            return x
+        if id(x) not in self._constants:  # The buffer keeps the array, and so its id.
+            self._constants[id(x)] = self._like(x, Buffer(x.dtype, x.size, constant=x))
+        return self._constants[id(x)]
+
+    def _like(self, x: Array, buffer: Buffer) -> Traced:
+        if x.itemsize not in _COPIED_SIZES or x.dtype.hasobject or not x.flags.aligned:
+            raise NotTraceable(f"an array of {x.dtype}")
+        return Traced(self, buffer, x.shape, tuple(n // x.itemsize for n in x.strides))
+
+    def evaluate(
+        self, formula: Formula, inputs: Sequence[Any], dtypes: Sequence[np.dtype[Any]] = ()
+    ) -> list[Traced]:
+        dtypes = dtypes or [FLOAT32] * len(formula.outputs)
+        if any(dtype not in ELEMENTS for dtype in (*dtypes, *(x.dtype for x in inputs))):
+            raise NotTraceable("a formula takes float32, 16-bit floats and booleans")
+        shapes = formula.output_shapes([x.shape for x in inputs])
+        outputs = list(map(self.new, shapes, dtypes))
+        self.calls.append(Evaluate(formula, list(map(self.traced, inputs)), outputs))
+        return outputs
+
+    def copy(self, source: Traced | Array, target: Traced) -> None:
+        self.calls.append(Copy([self.traced(source)], [target]))
+
+    def contiguous(self, x: Any) -> Traced:
+        traced = self.traced(x)
+        return traced if traced.is_contiguous else traced.copy()
+
+    def dot(
+        self,
+        a: Any,
+        b: Any,
+        c: Any,
+        unit: Unit,
+        read: tuple[Conversion, Conversion],
+        write: Conversion,
+    ) -> Traced:
+        out = self.new(product_shape(a.shape, b.shape), FLOAT32)
+        if c is not None:
+            self.copy(c, out)
+        left = self.traced(a).astype(FLOAT32) if a.shape[-2] <= THIN_ROWS else self.traced(a)
+        right: Traced | Packed
+        offsets = None
+        if isinstance(b, Gathered):
+            right, offsets = self.contiguous(b.data), (b.rows, b.columns)
+        else:
+            right = b if isinstance(b, Packed) else self.traced(b)
+        self.calls.append(Dot(left, right, offsets, out, c is not None, unit, read, write))
+        return out
+
+    def reduce(self, op: Reduction, x: Any, read: Conversion, write: Conversion) -> Traced:
+        out = self.new((x.shape[0], x.shape[2]), FLOAT32)
+        self.calls.append(Reduce(op, [self.contiguous(x)], [out], read, write))
+        return out
