@@ -81,8 +81,10 @@ struct LiftedRow {
     return std::count(deficits, deficits + count, kDeficitOfLarge) > 0;
   }
 
-  float unlifted(int k) const {
-    return deficits[k] == kDeficitOfLarge ? values[k] : values[k] * kDown;
+  // The first `count` values as they were, or a vector of them if there are more.
+  FAKELOWP_INLINE F32 unlifted(int count) const {
+    const F32 x = load_first(values, count);
+    return load<I32>(deficits) == kDeficitOfLarge ? x : x * kDown;
   }
 };
 

@@ -1,8 +1,14 @@
 // Drives a unit's quick step over strips of B. nvidia.cpp has the design.
 //
-// A step has largest(a, b), which finds the largest exponents of a block's products, and
-// add(a, b, largest, sums), which may decline. Its General form then does the block in float64.
+// A step has
+//   largest(a, b)             which finds the largest exponents among a block's products,
+//   add(a, b, largest, sums)  which adds them to a row of lifted sums, unless it declines,
+//   General                   a step of blocks.hpp, for the blocks that it declines or cannot take,
+//   kFloatState               the floating-point state that it runs in, and
+//   kLowestExponentOfB        below which it cannot take a value of B.
 #pragma once
+
+#include <span>
 
 #include "core/float_state.hpp"
 #include "kernels/strip_operands.hpp"
@@ -181,41 +187,47 @@ class StripSums {
     const Index rows = rows_;
     typename Step::Largest largest[kBlockRows];
     for (Index row = 0; row < rows; ++row) largest[row] = step_.largest(first.at(row, 0), b);
+    Index declined[kBlockRows], *end = declined;
     for (Index row = 0; row < rows; ++row) {
       const LiftedRow a = first.at(row, 0);
       a.prefetch();
       const bool extreme =
           b.has_extreme || !lifted_[row] || (has_large_[row] && a.has_large(kBlock));
       if (extreme || !step_.add(a, b, largest[row], sums_[row])) [[unlikely]]
-        in_float_state(kDefaultFloatState, [=, this, &b] { add_in_general(a, b, row); });
+        *end++ = row;
     }
+    if (end != declined) [[unlikely]]
+      in_float_state(kDefaultFloatState, [&, end] { add_in_general(b, k, {declined, end}); });
   }
 
-  void add_in_general(LiftedRow a, const DecodedBlock<kBlock>& b, Index row) {
-    float values[round_up(kBlock, kLanes)] = {};
+  void add_in_general(const DecodedBlock<kBlock>& b, Index first_k, std::span<const Index> rows) {
+    const typename Step::General general(unit_);
+    float values[round_up(kBlock, kLanes)];
     std::int32_t exponents[std::size(values)];
-    for (int k = 0; k < kBlock; ++k) values[k] = a.unlifted(k);
-    for (int k = 0; k < kBlock; k += kLanes) {
-      const I32 exponent = exponent_of(load(values + k), unit_.min_exponent_a);
-      store(exponents + k, pair_up(exponent, exponent));
-    }
     Slab slab;
     slab.a = values;
     slab.a_exponents = exponents;
     slab.vectors = kTileVectors;
-    const typename Step::General general(unit_);
-    unlift(row);
+    for (const Index row : rows) unlift(row);
     for (int first = 0; first < kStripVectors; first += kTileVectors) {
       for (int k = 0; k < kBlock; ++k) {
         std::copy_n(b.rows[k] + first, kTileVectors, slab.b[k]);
         slab.find_exponents(k, unit_.min_exponent_b);
       }
-      Row sums;
-      std::copy_n(sums_[row] + first, kTileVectors, sums);
-      general(slab, sums);
-      std::copy_n(sums, kTileVectors, sums_[row] + first);
+      for (const Index row : rows) {
+        for (int k = 0; k < kBlock; k += kLanes) {
+          const F32 x = first_.at(row, first_k + k).unlifted(kBlock - k);
+          const I32 exponent = exponent_of(x, unit_.min_exponent_a);
+          store(values + k, x);
+          store(exponents + k, pair_up(exponent, exponent));
+        }
+        Row sums;
+        std::copy_n(sums_[row] + first, kTileVectors, sums);
+        general(slab, sums);
+        std::copy_n(sums, kTileVectors, sums_[row] + first);
+      }
     }
-    lift(row);
+    for (const Index row : rows) lift(row);
   }
 
   const Step step_;
@@ -223,7 +235,7 @@ class StripSums {
   const LiftedRow first_;
   const Index rows_, depth_;
   bool has_large_[kBlockRows];
-  bool lifted_[kBlockRows];
+  bool lifted_[kBlockRows];  // False while a row has a sum too large for that.
   StripRow sums_[kBlockRows];
 };
 
