@@ -24,7 +24,7 @@ struct AnyRange {
 
 // Every step is one long chain of conversions, so several vectors go through each side by side.
 template <int kCount, class Step>
-FAKELOWP_INLINE void abreast(Step step) {
+FAKELOWP_INLINE void unrolled(Step step) {
 #pragma GCC unroll 16
   for (int i = 0; i < kCount; ++i) step(i);
 }
@@ -74,17 +74,17 @@ bool normalize_rows(const LayerNormCall& call, Index first_row) {
   // A padding lane adds +0, which changes no sum.
   F32 sums[kCount] = {}, squares[kCount] = {}, v[kCount], parts[kCount];
   along_rows([&](Index first, Index count) __attribute__((always_inline)) {
-    abreast<kCount>([&](int i) { v[i] = range.round(get(x, length, first, count, i)); });
-    abreast<kCount>([&](int i) { parts[i] = range.round(v[i] * share); });
-    abreast<kCount>([&](int i) { sums[i] = Range::multiply_add(v[i], share, sums[i]); });
-    abreast<kCount>([&](int i) { squares[i] = Range::multiply_add(v[i], parts[i], squares[i]); });
-    abreast<kCount>([&](int i) { put(first, count, i, v[i]); });
+    unrolled<kCount>([&](int i) { v[i] = range.round(get(x, length, first, count, i)); });
+    unrolled<kCount>([&](int i) { parts[i] = range.round(v[i] * share); });
+    unrolled<kCount>([&](int i) { sums[i] = Range::multiply_add(v[i], share, sums[i]); });
+    unrolled<kCount>([&](int i) { squares[i] = Range::multiply_add(v[i], parts[i], squares[i]); });
+    unrolled<kCount>([&](int i) { put(first, count, i, v[i]); });
   });
 
   F32 witness{};  // Becomes NaN with the first value that is not finite.
-  abreast<kCount>([&](int i) { witness += (sums[i] + squares[i]) * 0; });
+  unrolled<kCount>([&](int i) { witness += (sums[i] + squares[i]) * 0; });
   F32 means[kRows], inverses[kRows];
-  abreast<kRows>([&](int row) {
+  unrolled<kRows>([&](int row) {
     const F32 mean = fold_neighbours(sums + row * kVectors, round) + 0;
     const F32 variance =
         at_least(mac(mean, -mean, fold_neighbours(squares + row * kVectors, round)), F32{});
@@ -96,21 +96,21 @@ bool normalize_rows(const LayerNormCall& call, Index first_row) {
   });
 
   along_rows([&](Index first, Index count) __attribute__((always_inline)) {
-    abreast<kCount>([&](int i) {
+    unrolled<kCount>([&](int i) {
       __builtin_prefetch(x + (kRows + i / kVectors) * length + first + i % kVectors * kLanes);
     });
-    abreast<kCount>(
+    unrolled<kCount>(
         [&](int i) { v[i] = range.round(get(y, length, first, count, i) - means[i / kVectors]); });
-    abreast<kCount>([&](int i) { v[i] = range.round(v[i] * inverses[i / kVectors]); });
+    unrolled<kCount>([&](int i) { v[i] = range.round(v[i] * inverses[i / kVectors]); });
     if (gamma) {
-      abreast<kCount>([&](int i) {
+      unrolled<kCount>([&](int i) {
         v[i] = Range::multiply_add(v[i], get(gamma, 0, first, count, i),
                                    get(beta, 0, first, count, i)) +
                0;
       });
     }
     F32 total{};
-    abreast<kCount>([&](int i) { total += v[i], put(first, count, i, v[i]); });
+    unrolled<kCount>([&](int i) { total += v[i], put(first, count, i, v[i]); });
     witness += total * 0;
   });
   return !any(witness != 0);
