@@ -89,8 +89,9 @@ FAULTS = [
         "ScatterElements",
         "each update is rounded",
         scatter._scatter,
-        "ctx.float32(y[places[turn]])",
-        "ctx.read(y[places[turn]])",
+        "_combine(reduction, y, places, ctx.store(updates) if floats else updates)",
+        "for i in range(len(places)): "
+        "_combine(reduction, y := ctx.store(y), places[[i]], ctx.store(updates[[i]]))",
     ),
     Fault(
         "ScatterND",
@@ -124,9 +125,11 @@ FAULTS = [
         "CumSum",
         "each partial sum is rounded",
         reductions.cumulative_sum,
-        "ctx.float32(sums[i])",
-        "ctx.read(sums[i])",
+        "terms.cumsum(0, out=running)",
+        "for i in range(len(terms)): "
+        "running[i] = terms[i] + (ctx.store_if_float(running[i - 1, ...]) if i else 0)",
     ),
+    Fault("CumSum", "it starts from -0", reductions.cumulative_sum, "sums += 0", "pass"),
     Fault(
         "ArgMax", "the input is not rounded", reductions._position_of, "ctx.store_if_float(x)", "x"
     ),

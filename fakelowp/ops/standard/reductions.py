@@ -120,14 +120,13 @@ def top_k(
 def cumulative_sum(
     ctx: Context, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0
 ) -> Array:
+    stored, sums = ctx.store_if_float(x), np.empty(x.shape, x.dtype)
     direction = -1 if reverse else 1
-    terms = np.moveaxis(ctx.store_if_float(x), axis.item(), 0)[::direction]
-    sums = np.zeros((len(terms) + 1, *terms.shape[1:]), x.dtype)
+    terms, running = (np.moveaxis(y, axis.item(), 0)[::direction] for y in (stored, sums))
+    if exclusive:
+        running[:1] = 0
+        terms, running = terms[:-1], running[1:]
+    terms.cumsum(0, out=running)  # One addition after another, unlike NumPy's sum.
     if x.dtype == np.float32:
-        for i in range(len(terms)):
-            sums[i + 1] = (ctx.float32(sums[i]) + ctx.float32(terms[i])).values
-    else:
-        terms.cumsum(0, out=sums[1:])
-    return np.moveaxis(
-        ctx.store_if_float(sums[:-1] if exclusive else sums[1:])[::direction], 0, axis.item()
-    )
+        sums += 0  # NumPy starts from the first term. Starting from +0 differs only in -0.
+    return ctx.store_if_float(sums)
