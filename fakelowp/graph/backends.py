@@ -1,9 +1,11 @@
 """Backends: whatever runs an Onnxifi node."""
 
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import onnx
@@ -13,6 +15,7 @@ from fakelowp._messages import one_line, unknown
 from fakelowp._types import Array
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.io.loading import load_model
+from fakelowp.graph.io.saving import save_model, serialized
 from fakelowp.graph.nodes import declares_16_bits, operator_objection
 from fakelowp.graph.passes.exactness import mark_exact_nodes
 from fakelowp.graph.runtime.compiler import compile_nodes
@@ -80,12 +83,17 @@ class OnnxRuntimeBackend:
             raise ImportError("this backend needs onnxruntime: pip install onnxruntime") from None
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Errors arrive as exceptions; it would print them too.
-        session = _in_onnxruntime(
-            onnxruntime.InferenceSession,
-            model.SerializeToString(),
-            options,
-            ["CPUExecutionProvider"],
-        )
+
+        def open_session(source: bytes | Path) -> Any:
+            providers = ["CPUExecutionProvider"]
+            return _in_onnxruntime(onnxruntime.InferenceSession, source, options, providers)
+
+        if (content := serialized(model)) is not None:
+            session = open_session(content)
+        else:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                save_model(model, path := Path(folder, "region.onnx"))
+                session = open_session(path)
         return lambda feeds: list(_in_onnxruntime(session.run, None, dict(feeds)))
 
 

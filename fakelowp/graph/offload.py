@@ -27,6 +27,9 @@ def offload(
     `block_list` and `keep_fp32` take selectors (see `fl.Select`). Blocked and unsupported nodes
     stay outside, to run on the host; the model's metadata `fakelowp.host_nodes` lists them, and
     `strict` makes any an error. Kept nodes compute in float32 inside their region.
+
+    The result holds its weights. If they exceed 2 GiB, save it with
+    `onnx.save(result, path, save_as_external_data=True)`.
     """
     loaded, backend = load_model(model), get_backend(backend)
     placement = place(loaded, profile, backend, block_list=block_list, keep_fp32=keep_fp32)

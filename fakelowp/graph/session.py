@@ -7,7 +7,7 @@ from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.graph.backends import BackendLike
-from fakelowp.graph.io.loading import load_model
+from fakelowp.graph.io.loading import data_files_of, load_model
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.graph.nodes import name_of
 from fakelowp.graph.passes.placement import announce, place
@@ -39,6 +39,7 @@ class Session:
         announce(placement, strict)
         self._inputs = [describe_input(value) for value in loaded.graph.inputs]
         self._program = build_program(loaded, placement, backend)
+        self._data_files = data_files_of(loaded)
         self.input_names = tuple(map(name_of, loaded.graph.inputs))
         self.output_names = tuple(map(name_of, loaded.graph.outputs))
         self._positions = {name: index for index, name in enumerate(self.output_names)}
@@ -56,7 +57,13 @@ class Session:
         for name in output_names or ():
             if name not in self._positions:
                 raise unknown("output", name, self.output_names)
+        self._check_data_files()  # Reading a truncated mapping would kill the process.
         results = self._program(checked_feeds(self._inputs, feeds))
+        self._check_data_files()
         if not output_names:
             return results
         return [results[self._positions[name]] for name in output_names]
+
+    def _check_data_files(self) -> None:
+        for file in self._data_files:
+            file.check_unchanged()

@@ -13,7 +13,6 @@ import onnx
 import onnx_ir as ir
 
 from fakelowp._batches import Feeds, Progress, as_batches, each
-from fakelowp._files import write_atomically
 from fakelowp._messages import counted, printable
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.rules import describe_unmatched
@@ -25,6 +24,7 @@ from fakelowp.debug.tune.minimization import Names, pruned
 from fakelowp.debug.tune.mixed_precision import to_mixed_precision
 from fakelowp.errors import NodeError, UnmatchedRuleWarning
 from fakelowp.graph.io.model_files import ModelLike
+from fakelowp.graph.io.saving import save_model
 from fakelowp.graph.nodes import name_of
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.api.arrays import to_numpy
@@ -55,7 +55,8 @@ class Tuning:
         return to_mixed_precision(self._settings.model, self._settings.profile, self.keep_fp32)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(Path(path), self.to_onnx().SerializeToString())
+        """A model over 2 GiB gets its weights in a second file, PATH.data."""
+        save_model(self.to_onnx(), Path(path))
 
     def __str__(self) -> str:
         return printable("\n  ".join([self._verdict, *self.keep_fp32]))

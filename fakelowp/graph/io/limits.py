@@ -8,6 +8,7 @@ import onnx
 
 from fakelowp.errors import ModelError
 
+MAX_FILE_BYTES = (1 << 31) - 1  # Protobuf's limit.
 MAX_NODES = 1_000_000  # With every call of a local function replaced by its body.
 MAX_NESTING = 24  # Protobuf parses about 32 graphs within one another.
 

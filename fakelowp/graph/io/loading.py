@@ -3,16 +3,19 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import EncodeError
 from onnx_ir.passes import common as passes
 
 from fakelowp._messages import one_line
 from fakelowp.errors import ModelError
 from fakelowp.graph.io import onnxifi
+from fakelowp.graph.io.external_data import DataFile, ExternalData
 from fakelowp.graph.io.model_files import ModelLike, advice_for, read_model, source_of
 from fakelowp.graph.nodes import attributes_of, describe, reads
 from fakelowp.graph.passes.selection import CONSTANT_NODE
 from fakelowp.ops.core.registry import OLDEST_OPSET
 
+_DATA_FILES = "fakelowp.data_files"
 _IR_VERSION_WITH_NODE_METADATA = 10
 _CONSTANT_DTYPES = {
     "value": None,
@@ -24,10 +27,16 @@ _CONSTANT_DTYPES = {
 
 
 def load_model(model: ModelLike) -> ir.Model:
-    return _prepare(read_model(model), source_of(model))
+    """Large external initializers are mapped, not copied."""
+    return _prepare(*read_model(model), source_of(model))
 
 
-def _prepare(proto: onnx.ModelProto, source: str) -> ir.Model:
+def data_files_of(model: ir.Model) -> list[DataFile]:
+    """The files from which a loaded model maps its weights."""
+    return list(model.meta.get(_DATA_FILES, ()))
+
+
+def _prepare(proto: onnx.ModelProto, external: dict[str, ExternalData], source: str) -> ir.Model:
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph with outputs"
         raise ModelError(
@@ -37,6 +46,7 @@ def _prepare(proto: onnx.ModelProto, source: str) -> ir.Model:
     _check_nodes(proto)
     try:
         model = ir.from_proto(_upgraded(proto, source))
+        _map_initializers(model, external)
         if "ai.onnx" in model.opset_imports:
             model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
         if model.functions:
@@ -50,6 +60,13 @@ def _prepare(proto: onnx.ModelProto, source: str) -> ir.Model:
     _sort(model.graph)
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     return model
+
+
+def _map_initializers(model: ir.Model, external: dict[str, ExternalData]) -> None:
+    for value in model.graph.initializers.values():
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            value.const_value = external[str(tensor.location)].mapped(like=tensor)
+    model.meta[_DATA_FILES] = {data.file for data in external.values()}
 
 
 def _root_cause(error: BaseException) -> str:
@@ -76,7 +93,7 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 continue
             try:
                 onnx.checker.check_node(node, context)
-            except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
+            except (onnx.checker.ValidationError, UnicodeDecodeError, EncodeError) as error:
                 raise ModelError(
                     f"node {node.name!r} ({node.op_type}) is not valid ONNX: {one_line(error)}"
                 ) from None
@@ -90,6 +107,7 @@ def _upgraded(proto: onnx.ModelProto, source: str) -> onnx.ModelProto:
         return onnx.version_converter.convert_version(proto, OLDEST_OPSET)
     except (
         RuntimeError,
+        EncodeError,
         onnx.version_converter.ConvertError,
         onnx.shape_inference.InferenceError,
     ) as error:

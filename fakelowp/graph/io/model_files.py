@@ -1,9 +1,10 @@
-"""From a path or a ModelProto to a whole ModelProto that is within the limits."""
+"""From a path or a ModelProto to a ModelProto that is within the limits."""
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -12,11 +13,13 @@ from google.protobuf.message import DecodeError
 
 from fakelowp._messages import one_line
 from fakelowp.errors import ModelError
+from fakelowp.graph.io import limits
+from fakelowp.graph.io.external_data import DataFile, ExternalData, locate
 from fakelowp.graph.io.limits import MAX_NESTING, check_limits, with_subgraphs
+from fakelowp.graph.io.saving import serialized
 
 ModelLike: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
-MAX_FILE_BYTES = (1 << 31) - 1  # Protobuf's limit.
 _OTHER_KINDS = {
     **dict.fromkeys([".pt", ".pt2", ".pth"], "fakelowp.torch.to_onnx converts PyTorch's files"),
     **dict.fromkeys([".pb", ".pbtxt"], "`fakelowp convert` converts a Caffe2 net"),
@@ -27,8 +30,43 @@ def source_of(model: ModelLike) -> str:
     return "the model" if isinstance(model, onnx.ModelProto) else os.fspath(model)
 
 
-def read_model(model: ModelLike) -> onnx.ModelProto:
-    """A file's external data is read in. A ModelProto is returned as it is, and may have none."""
+class ReadModel(NamedTuple):
+    """In `proto`, only large initializers of the main graph are still external. The location of
+    each is no longer a path, but its key in `external`."""
+
+    proto: onnx.ModelProto
+    external: dict[str, ExternalData]
+
+
+def read_model(model: ModelLike) -> ReadModel:
+    """A ModelProto is returned as it is, and may have no external data."""
+    proto = _checked(model)
+    external: dict[str, ExternalData] = {}
+    for tensor, data, is_main_initializer in _external_tensors(proto, model):
+        if is_main_initializer and data.worth_mapping:
+            key = str(len(external))
+            external[key] = data
+            del tensor.external_data[:]
+            tensor.external_data.add(key="location", value=key)
+        else:
+            with _reading(tensor):
+                data.read_into(tensor)
+    return ReadModel(proto, external)
+
+
+def as_one_file(model: ModelLike) -> bytes | None:
+    """The serialized model with its external data read in; None if that would be too large."""
+    proto = _checked(model)
+    tensors = list(_external_tensors(proto, model))
+    if sum(data.length for _, data, _ in tensors) > limits.MAX_FILE_BYTES:
+        return None
+    for tensor, data, _ in tensors:
+        with _reading(tensor):
+            data.read_into(tensor)
+    return serialized(proto)
+
+
+def _checked(model: ModelLike) -> onnx.ModelProto:
     if not isinstance(model, onnx.ModelProto | str | os.PathLike):
         raise TypeError(f"model must be a path or an onnx.ModelProto, not {type(model).__name__}")
     proto = model if isinstance(model, onnx.ModelProto) else _parse(Path(model))
@@ -36,24 +74,40 @@ def read_model(model: ModelLike) -> onnx.ModelProto:
         check_limits(proto)
     except ModelError as error:
         raise ModelError(f"{source_of(model)} is refused: {error}") from None
-    for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(proto)):
-        try:
+    return proto
+
+
+def _external_tensors(
+    proto: onnx.ModelProto, model: ModelLike
+) -> Iterator[tuple[onnx.TensorProto, ExternalData, bool]]:
+    """Each with its data, and with whether it is an initializer of the main graph."""
+    files: dict[Path, DataFile] = {}
+    for index, tensor in enumerate(_tensors(proto)):
+        if not onnx.external_data_helper.uses_external_data(tensor):
+            continue
+        with _reading(tensor):
             if isinstance(model, onnx.ModelProto):
                 raise ModelError(
                     "it is external data, and a ModelProto has no folder; pass the model's path"
                 )
-            _read_external_data(tensor, Path(model))
-        except (ValueError, TypeError, OSError, ir.serde.SerdeError) as error:
-            reason = one_line(error.__cause__ or error)
-            raise ModelError(f"the constant {tensor.name!r} cannot be read: {reason}") from None
-    return proto
+            data = locate(tensor, Path(model), files)
+        yield tensor, data, index < len(proto.graph.initializer)
+
+
+@contextmanager
+def _reading(tensor: onnx.TensorProto) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, OSError, ir.serde.SerdeError) as error:
+        reason = one_line(error.__cause__ or error)
+        raise ModelError(f"the constant {tensor.name!r} cannot be read: {reason}") from None
 
 
 def _parse(path: Path) -> onnx.ModelProto:
     size = path.stat().st_size
-    if size > MAX_FILE_BYTES:
+    if size > limits.MAX_FILE_BYTES:
         raise ModelError(
-            f"{path} has {size:,} bytes, and an ONNX file can have {MAX_FILE_BYTES:,};"
+            f"{path} has {size:,} bytes, and an ONNX file can have {limits.MAX_FILE_BYTES:,};"
             " larger weights have to be external data"
         )
     # NumPy asks for huge pages, which halves the time. A pipe has no size.
@@ -73,6 +127,7 @@ def advice_for(path: str | Path) -> str:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor, starting with the initializers of the main graph."""
     bodies = [body for top in (model.graph, *model.functions) for body in with_subgraphs(top)]  # type: ignore[arg-type]
     graphs = [body for body in bodies if isinstance(body, onnx.GraphProto)]
     attributes = [a for body in bodies for node in body.node for a in node.attribute]
@@ -85,40 +140,3 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         sparse += [a.sparse_tensor] if a.HasField("sparse_tensor") else a.sparse_tensors
     for tensor in sparse:
         yield from (tensor.values, tensor.indices)
-
-
-def _data_file(location: Path, model: Path) -> Path:
-    """Resolves the location of external data, and refuses one outside the model's folder."""
-    file = Path(os.path.realpath(model.parent / location))
-    # In a download cache, the model and its data are both links into one other folder.
-    folders = model.parent.resolve(), model.resolve().parent
-    inside = any(map(file.is_relative_to, folders))
-    if location.is_absolute() or ".." in location.parts or not inside:
-        raise ModelError(f"its location, {str(location)!r}, leads out of the model's folder")
-    if not file.is_file():
-        raise ModelError(f"there is no file {str(location)!r} beside the model")
-    return file
-
-
-def _read_external_data(tensor: onnx.TensorProto, model: Path) -> None:
-    """Has onnx-ir read the file that `_data_file` allows.
-
-    onnx-ir gets the resolved path and no base folder. With one it would apply its own path rule,
-    which refuses the links that download caches are made of, and any file with a hard link.
-    """
-    location = Path(onnx.external_data_helper.ExternalDataInfo(tensor).location)
-    file = _data_file(location, model)
-    if tensor.data_type not in set(ir.DataType) or min(tensor.dims, default=0) < 0:
-        raise ModelError(f"it has the data type {tensor.data_type} and the shape {tensor.dims}")
-    for entry in tensor.external_data:
-        if entry.key == "location":
-            entry.value = str(file)
-    external = ir.serde.deserialize_tensor(tensor)
-    assert isinstance(external, ir.ExternalTensor)
-    size, offset = file.stat().st_size, external.offset or 0
-    length = max(external.length or 0, external.nbytes)
-    if not 0 <= offset <= offset + length <= size:
-        raise ModelError(f"{location} has {size:,} bytes, too few for {length:,} at {offset:,}")
-    tensor.raw_data = external.tobytes()
-    tensor.ClearField("data_location")
-    tensor.ClearField("external_data")

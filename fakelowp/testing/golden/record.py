@@ -19,16 +19,21 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profil
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.selectors import Selectors, get_selects
-from fakelowp.errors import HostFallbackWarning
+from fakelowp.errors import HostFallbackWarning, ModelError
 from fakelowp.graph.backends import BackendLike, get_backend, ignores_profile
 from fakelowp.graph.io import onnxifi
 from fakelowp.graph.io.loading import load_model
-from fakelowp.graph.io.model_files import ModelLike, read_model
+from fakelowp.graph.io.model_files import ModelLike, as_one_file
 from fakelowp.graph.session import Session
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.testing.compare.comparison import proves_nothing
 from fakelowp.testing.golden import container
 from fakelowp.testing.verify.trials import check_comparable, comparison_format, difference
+
+TOO_LARGE = (
+    "a golden file holds at most 2 GiB, and the model with its weights is larger;"
+    " cut out the part that matters, as with onnx.utils.extract_model, and record that"
+)
 
 
 @dataclass(frozen=True)
@@ -80,12 +85,13 @@ class Golden:
                 "this backend ignores the profile, so its outputs are no profile's bits;"
                 " record on native"
             )
+        if (program := as_one_file(model)) is None:
+            raise ModelError(TOO_LARGE)
         kept = sorted(map(str, get_selects(keep_fp32)))
         session = Session(model, profile=chosen, backend=backend, keep_fp32=kept)
         outputs = dict(zip(session.output_names, session.run(None, feeds), strict=True))
         check_comparable(outputs, outputs.values())
         inputs = {name: to_numpy(feeds[name], name).copy() for name in session.input_names}
-        program = read_model(model).SerializeToString(deterministic=True)
         return cls(program, chosen, inputs, outputs, settings={"keep_fp32": kept} if kept else {})
 
     @classmethod

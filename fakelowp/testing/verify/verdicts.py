@@ -23,6 +23,7 @@ class Verification:
     """`ok` means that nothing failed, and that something other than NaN was compared.
 
     `failure` is the shrunk case with the reference's outputs; `.failure.save(path)` keeps it.
+    It is None for a model that is too large for a golden file.
     """
 
     title: str

@@ -15,7 +15,7 @@ from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import describe_unmatched
 from fakelowp.graph.backends import Backend, BackendLike, get_backend, ignores_profile
-from fakelowp.graph.io.model_files import ModelLike, read_model
+from fakelowp.graph.io.model_files import ModelLike, as_one_file
 from fakelowp.graph.nodes import name_of
 from fakelowp.graph.runtime.feeds import checked_feeds
 from fakelowp.testing.generate.cases import cases_of, operator_names
@@ -25,6 +25,7 @@ from fakelowp.testing.generate.samples import KINDS, Kind
 from fakelowp.testing.generate.search import search
 from fakelowp.testing.generate.shrinking import Tensors, shrink
 from fakelowp.testing.golden import Golden
+from fakelowp.testing.golden.record import TOO_LARGE
 from fakelowp.testing.verify.any_order import run_in_any_order
 from fakelowp.testing.verify.trials import FLOAT32_TOLERANCE, Outcome, Trial
 from fakelowp.testing.verify.verdicts import Row, Verification, overall_status
@@ -132,7 +133,9 @@ class _Verifier:
                 feeds = shrink(given, axes, _fails(partial(self.run, trial)), _SHRINK_SECONDS)
                 notes.append(_failure(describe_tensors(feeds), self.run(trial, feeds), outcome))
                 notes.append(self._replay("MODEL" if hasattr(model, "graph") else model, *source))
-                return Verification(self._title(), rows, notes, self._golden(model, trial, feeds))
+                if (failure := self._golden(model, trial, feeds)) is None:
+                    notes.append(f"the case cannot be saved: {TOO_LARGE}")
+                return Verification(self._title(), rows, notes, failure)
             if outcome.explanation and outcome.explanation not in notes:
                 notes.append(outcome.explanation)
         return Verification(self._title(), rows, notes)
@@ -174,15 +177,16 @@ class _Verifier:
         fails = _fails(lambda tensors: self.run_case(replace(case, tensors=tensors)))
         return replace(case, tensors=shrink(case.tensors, case.axes, fails, _SHRINK_SECONDS))
 
-    def _golden(self, model: ModelLike, trial: Trial, feeds: Tensors) -> Golden:
+    def _golden(self, model: ModelLike, trial: Trial, feeds: Tensors) -> Golden | None:
         """What ran on the host stays in float32, so that the file holds for every backend."""
+        if (program := as_one_file(model)) is None:
+            return None
         outputs = dict(
             zip(map(name_of, trial.model.graph.outputs), trial.expected(feeds), strict=True)
         )
         kept = sorted(
             node.name or "" for node in (*trial.placement.host_reasons, *trial.placement.keep_fp32)
         )
-        program = read_model(model).SerializeToString(deterministic=True)
         profile = PROFILES["fp32"] if trial.approximate else self.profile
         return Golden(
             program, profile, feeds, outputs, settings={"keep_fp32": kept} if kept else {}
