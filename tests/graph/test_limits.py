@@ -9,6 +9,7 @@ import pytest
 from onnx import helper
 
 import fakelowp as fl
+from fakelowp.errors import ModelError
 from fakelowp.graph.io.limits import MAX_NESTING
 from fakelowp.testing import Golden
 
@@ -91,6 +92,26 @@ def test_an_impossible_allocation(shape, use, backend):
     model = parse(body, one=f32(1), shape=np.array(shape))
     with pytest.raises(MemoryError):
         fl.Session(model, backend=backend).run(None, {"x": f32(1)})
+
+
+@pytest.mark.parametrize(
+    "field",
+    ["OperatorSetIdProto.domain", "NodeProto.input", "TensorProto.name", "Dimension.dim_param"],
+)
+def test_text_that_is_not_utf8(field, tmp_path):
+    model = parse("(float[n] x) => (y) { y = Add(x, w) }", domains=["other"], w=f32(1))
+    match field:
+        case "OperatorSetIdProto.domain":
+            model.opset_import[1].domain = "????"
+        case "NodeProto.input":
+            model.graph.node[0].input[1] = "????"
+        case "TensorProto.name":
+            model.graph.initializer[0].name = "????"
+        case "Dimension.dim_param":
+            model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "????"
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString().replace(b"????", b"\xff" * 4))
+    with pytest.raises(ModelError, match=f"its {field}, .* is not UTF-8 text"):
+        fl.Session(tmp_path / "m.onnx")
 
 
 FEEDS = {"x": f32(1), "c": np.array(True)}

@@ -17,6 +17,7 @@ from fakelowp.graph.io import limits
 from fakelowp.graph.io.external_data import DataFile, ExternalData, locate
 from fakelowp.graph.io.limits import MAX_NESTING, check_limits, with_subgraphs
 from fakelowp.graph.io.saving import serialized
+from fakelowp.graph.io.text_fields import check_text
 
 ModelLike: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
@@ -72,6 +73,7 @@ def _checked(model: ModelLike) -> onnx.ModelProto:
     proto = model if isinstance(model, onnx.ModelProto) else _parse(Path(model))
     try:
         check_limits(proto)
+        check_text(proto)
     except ModelError as error:
         raise ModelError(f"{source_of(model)} is refused: {error}") from None
     return proto
