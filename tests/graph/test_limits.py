@@ -114,6 +114,18 @@ def test_text_that_is_not_utf8(field, tmp_path):
         fl.Session(tmp_path / "m.onnx")
 
 
+def test_a_constant_without_a_data_type():
+    model = parse("(float[1] x) => (y) { y = Add(x, w) }", w=f32(1))
+    model.graph.initializer[0].ClearField("data_type")
+    with pytest.raises(ModelError, match="'w' cannot be read: it has no data type"):
+        fl.Session(model)
+
+
+def test_a_cycle():
+    with pytest.raises(ModelError, match="the graph has a cycle"):
+        fl.Session(parse("(float[1] x) => (y) { h = Add(x, y) y = Neg(h) }"))
+
+
 FEEDS = {"x": f32(1), "c": np.array(True)}
 
 

@@ -58,6 +58,7 @@ def _prepare(proto: onnx.ModelProto, external: dict[str, ExternalData], source: 
     _name_nodes(model.graph)
     _lift_constants(model.graph)
     _sort(model.graph)
+    _check_constants(model.graph)
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     return model
 
@@ -155,6 +156,12 @@ def _lift_constants(graph: ir.Graph) -> None:
         graph.register_initializer(new)
 
 
+def _check_constants(graph: ir.Graph) -> None:
+    for name, value in graph.initializers.items():
+        if value.const_value is not None and value.const_value.dtype == ir.DataType.UNDEFINED:
+            raise ModelError(f"the constant {name!r} cannot be read: it has no data type")
+
+
 def _sort(graph: ir.Graph) -> None:
     given = {*graph.inputs, *graph.initializers.values()}
     ready, in_order = set(given), True
@@ -168,4 +175,7 @@ def _sort(graph: ir.Graph) -> None:
         if value not in ready:
             raise ModelError(f"nothing defines the graph's output {value.name!r}")
     if not in_order:
-        graph.sort()
+        try:
+            graph.sort()
+        except ValueError:
+            raise ModelError("the graph has a cycle: some node depends on its own result") from None

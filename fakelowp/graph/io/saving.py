@@ -39,7 +39,7 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
     outline.graph.CopyFrom(_without(model.graph, "initializer"))
     moved, end = [], 0
     for tensor in model.graph.initializer:
-        if not tensor.HasField("raw_data") or (length := _size(tensor)) < _MIN_EXTERNAL_BYTES:
+        if (length := _size(tensor)) < _MIN_EXTERNAL_BYTES:
             outline.graph.initializer.append(tensor)
             continue
         padding = -end % _ALIGNMENT
@@ -62,8 +62,9 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _size(tensor: onnx.TensorProto) -> int:
-    """By its shape, since reading `raw_data` copies it."""
-    return ir.serde.TensorProtoTensor(tensor).nbytes if tensor.HasField("raw_data") else 0
+    """That of its `raw_data`, by its shape, since reading the field copies it."""
+    is_raw = tensor.HasField("raw_data") and tensor.data_type != onnx.TensorProto.STRING
+    return ir.serde.TensorProtoTensor(tensor).nbytes if is_raw else 0
 
 
 def _external(tensor: onnx.TensorProto, name: str, offset: int, length: int) -> onnx.TensorProto:
