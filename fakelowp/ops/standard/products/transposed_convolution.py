@@ -24,7 +24,7 @@ from fakelowp.ops.standard.products.convolution import checked_bias
 
 
 class _Class(NamedTuple):
-    """Output `outputs[i]` takes input `starts[i] + reaches[j]` by the mirrored kernel's `taps[j]`."""
+    """`outputs[i]` takes input `starts[i] + reaches[j]` by the mirrored kernel's `taps[j]`."""
 
     outputs: Array
     starts: Array
