@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 SECONDS_PER_ROW = 0.5
-MIN_ROUNDS = 5
+MIN_ROUNDS = 9
 
 
 class Race(NamedTuple):
@@ -26,6 +26,7 @@ def measure(race: Race) -> tuple[float, float]:
     if not race.timed:
         return figures
     del figures
+    race.ours(), race.peer()  # A session makes its plan in the second run.
     rounds: list[tuple[float, float]] = []
     deadline = time.perf_counter() + SECONDS_PER_ROW
     while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:

@@ -25,10 +25,19 @@ def runner(engine: str, path: str, feeds: dict[str, np.ndarray]) -> partial:
     return partial(onnxruntime.InferenceSession(path, options).run, None, feeds)
 
 
+def on_threads(count: int, run: partial) -> None:
+    import fakelowp as fl
+
+    fl.set_num_threads(count)
+    run()
+    fl.set_num_threads(1)
+
+
 def feeds_for(name: str) -> dict[str, np.ndarray]:
     if name.startswith("ResNet"):
         return {"pixel_values": normal(1, 3, 224, 224)}
-    ids = np.random.default_rng(0).integers(1000, 30000, (8, 128))
+    shape = tuple(map(int, name.split()[1].split("x")))
+    ids = np.random.default_rng(0).integers(1000, 30000, shape)
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 
 
@@ -61,15 +70,21 @@ def races() -> Iterator[Race]:
     import fakelowp as fl
 
     with tempfile.TemporaryDirectory() as folder:
+        minilm = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
         models = {
-            "MiniLM 8x128": (hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), 1.5),
-            "ResNet-50, batch 1": (export_resnet(Path(folder, "resnet.onnx")), 2),
+            "MiniLM 8x128": (minilm, 1.05),
+            "MiniLM 1x8": (minilm, 1.3),
+            "ResNet-50, batch 1": (export_resnet(Path(folder, "resnet.onnx")), 1.25),
         }
         for name, (path, target) in models.items():
             peer = "onnxruntime float32", runner("onnxruntime", path, feeds_for(name))
             yield Race(
                 f"{name}, fp16-acc32", runner("fp16-acc32", path, feeds_for(name)), *peer, target
             )
+            if name != "MiniLM 1x8":
+                run = runner("fp16-acc32", path, feeds_for(name))
+                two, one = (partial(on_threads, count, run) for count in (2, 1))
+                yield Race(f"{name}, two threads", two, "one thread", one, 0.6)
             yield Race(f"{name}, h100-bf16", runner("h100-bf16", path, feeds_for(name)), *peer)
             ours, theirs = (
                 partial(peak_megabytes, engine, path, name)

@@ -96,6 +96,18 @@ void advance_tile(const Step& step, const Block& tile) {
       for (int j = 0; j < kVectors; ++j) sums[i][j] = step(x, row_of_b[j], sums[i][j]);
     }
   }
+  if constexpr (std::is_same_v<Step, FusedStep> && kRows == kTileRows && kVectors == kTileVectors) {
+    if (tile.columns >= kPanelColumns && (!tile.write || tile.write->is_quick())) {
+      const auto store_all = [&, out = tile.out, stride = tile.out_stride](auto narrow) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+          for (int j = 0; j < kVectors; ++j) store(out + i * stride + j * kLanes, narrow(sums[i][j]));
+        }
+      };
+      return tile.write ? tile.write->specialise_quick(store_all) : store_all([](F32 x) { return x; });
+    }
+  }
   // By way of memory, so that the rounding is compiled once per tile and not once per register.
   F32 results[kRows][kVectors];
 #pragma GCC unroll 8
@@ -125,6 +137,7 @@ void advance(const DotCall& call, const Block& block) {
   const Step step(std::get<Chain>(call.unit));
   for (Index row = 0; row < block.rows; row += Step::kRows) {
     for (Index column = 0; column < block.columns; column += kPanelColumns) {
+      block.upcoming.prefetch(column / kPanelColumns, ceil_div(block.columns, kPanelColumns));
       advance_fitting_tile(step, block.from(row, column));
     }
   }

@@ -24,6 +24,7 @@ void copy_by_rows(const Source from, Index rows, Index columns, Narrow narrow, P
       const Index count = std::min(to.panel_columns, columns - first);
       Index i = 0;
       if (stride == 1) {
+#pragma GCC unroll 2
         for (; i + kLanes <= count; i += kLanes) {
           __builtin_prefetch(upcoming + first + i);
           store(target + i, narrow(load_whole<kElement>(source + first + i)));

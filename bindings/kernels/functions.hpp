@@ -66,6 +66,37 @@ FAKELOWP_INLINE F64 exp(F64 x) {
   return scale * (1 + excess);
 }
 
+__attribute__((noinline)) inline F32 exp_by_definition(F32 x) {
+  return in_double([](F64 wide) { return exp(wide); }, x);
+}
+
+// The same bits as exp_by_definition. Fused steps take half the time, and move the float64 result
+// by less than kDoubt units in its last place. That changes its float32 only next to a tie,
+// and such vectors are done again, like those whose result may be subnormal.
+FAKELOWP_INLINE F32 exp(F32 x) {
+#if defined(__FMA__)
+  constexpr double kShifter = 0x1.8p52 + 1023;
+  constexpr std::uint32_t kTie = 1u << 28, kDoubt = 1u << 13;
+  constexpr float kSurelyZero = -105, kSurelyNormal = -87, kSurelyInfinite = 89;
+  static constexpr auto kSeries = inverse_factorials<11>(0, 1);
+  I32 doubtful = ~((x >= kSurelyNormal) | (x <= kSurelyZero));
+  const auto fused = [&](F64 wide) {
+    const F64 shifted = fma(wide, splat<F64>(kLog2E), splat<F64>(kShifter));
+    const F64 r = fma(shifted - kShifter, splat<F64>(-kLn2), wide);
+    F64 sum = splat<F64>(kSeries.back());
+#pragma GCC unroll 16
+    for (int i = kSeries.size() - 2; i >= 0; --i) sum = fma(sum, r, splat<F64>(kSeries[i]));
+    const U64 from_tie = ((U64)sum + (kDoubt - kTie)) & (2 * kTie - 2 * kDoubt);
+    doubtful |= (I32)(from_tie == 0);
+    return sum * (F64)((U64)shifted << 52);
+  };
+  const Wide wide = widen(clamp(x, kSurelyZero, kSurelyInfinite));
+  const F32 result = to_float({fused(wide.low), fused(wide.high)});
+  if (!any(doubtful)) return result;
+#endif
+  return exp_by_definition(x);
+}
+
 FAKELOWP_INLINE F64 expm1(F64 x) {
   const auto [scale, excess] = split_exp(x);
   return with_sign_of(abs(scale * excess + (scale - 1)), x);

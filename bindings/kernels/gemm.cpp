@@ -15,6 +15,23 @@ struct Range {
   Index end;
 };
 
+// Rounds one tile's rows of A at a time, which then never leave L1.
+void advance_by_tiles(const DotCall& call, Advance advance, const Block& block, const Source& a,
+                      Index rows_left, const Narrower& read_a) {
+  const Index bytes = bytes_of(a.element);
+  Block tiles = block;
+  tiles.upcoming = {nullptr, a.row_stride * bytes, block.depth * bytes};
+  for (Index row = 0; row < block.rows; row += kTileRows) {
+    tiles.rows = std::min<Index>(kTileRows, block.rows - row);
+    tiles.out = block.out + row * block.out_stride;
+    const Index next = row + tiles.rows;
+    tiles.upcoming.rows = std::min<Index>(kTileRows, rows_left - next);
+    tiles.upcoming.data = static_cast<const char*>(a.data) + a.at(next, 0).offset * bytes;
+    copy_rounded(a.at(row, 0), tiles.rows, block.depth, read_a, block.a, kRowStrideA);
+    advance(call, tiles);
+  }
+}
+
 void run_task(const DotCall& call, Advance advance, Index item, Range rows, Range columns) {
   const Walk::Offsets offsets = call.batch.offsets(item);
   const Source a{call.a.data, call.a_element, offsets.a, call.a.row_stride, call.a.column_stride};
@@ -26,6 +43,7 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
 
   const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
   const Index unit_block = unit ? unit->block : 1;
+  const bool by_tiles = !unit && is_fused_in_float32(std::get<Chain>(call.unit)) && a.column_stride == 1;
   const Index k_step = kBlockDepth / unit_block * unit_block;
   // Sums that are done in one go, and that only an epilogue reads, need never leave the cache.
   const bool sums_stay = call.epilogue && !call.accumulate && call.depth <= k_step;
@@ -62,13 +80,17 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
       check_interrupt();
       block.rows = std::min(kBlockRows, rows.end - row);
       block.out = sums_stay ? block_a + kOperandFloats : out + row * call.columns;
-      copy_rounded(a.at(row, k), block.rows, block.depth, read_a, block_a, kRowStrideA);
-      for (Index i = 0; padding && i < block.rows; ++i) {
-        std::fill_n(block_a + i * kRowStrideA + block.depth, padding, 0.0f);
-      }
       if (call.scale_a)
         block.scale_a = {call.scale_a + (item * call.rows + row) * call.runs, call.runs, 1};
-      advance(call, block);
+      if (by_tiles) {
+        advance_by_tiles(call, advance, block, a.at(row, k), rows.end - row, read_a);
+      } else {
+        copy_rounded(a.at(row, k), block.rows, block.depth, read_a, block_a, kRowStrideA);
+        for (Index i = 0; padding && i < block.rows; ++i) {
+          std::fill_n(block_a + i * kRowStrideA + block.depth, padding, 0.0f);
+        }
+        advance(call, block);
+      }
       if (call.epilogue && block.write) {
         call.epilogue->run(call.epilogue_data,
                            {item, row, block.rows, columns.begin, block.columns},

@@ -23,6 +23,23 @@ constexpr Index kRowStrideA = kBlockDepth + 16;  // Not a power of two: rows wou
 
 constexpr Index kProductsPerTask = 1 << 20;  // Less than this is not worth waking a thread for.
 
+// The rows of A that will be rounded next. Fetching them between tiles hides the wait for memory.
+struct Upcoming {
+  const char* data = nullptr;
+  Index row_stride = 0;  // In bytes.
+  Index row_bytes = 0;
+  Index rows = 0;
+
+  // One of `parts` equal shares.
+  void prefetch(Index part, Index parts) const {
+    constexpr Index kCacheLine = 64;
+    const Index share = round_up(ceil_div(row_bytes, parts), kCacheLine);
+    for (Index at = part * share; at < std::min(row_bytes, (part + 1) * share); at += kCacheLine) {
+      for (Index row = 0; row < rows; ++row) __builtin_prefetch(data + row * row_stride + at);
+    }
+  }
+};
+
 // Rounded operands, and the outputs that they advance.
 struct Block {
   float* a;        // [rows][kRowStrideA], padded with +0 to whole blocks of the unit
@@ -40,6 +57,7 @@ struct Block {
   Index first_column;  // Of `b`, in the whole operand.
   Matrix scale_a;      // These two start at k = 0.
   Matrix scale_b;
+  Upcoming upcoming;
 
   // The part that starts at a row and at a panel's first column.
   Block from(Index row, Index column) const {

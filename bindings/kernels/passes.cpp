@@ -45,7 +45,11 @@ FAKELOWP_INLINE void map(const Pass& pass, const Piece& piece, Function function
 
 template <auto kFunction, class... Operands>
 void cheap(const Pass& pass, const Piece& piece) {
-  map<false, Operands...>(pass, piece, kFunction);
+  map<false, Operands...>(pass, piece, [](auto... x) { return kFunction(x...); });
+}
+
+void exponential(const Pass& pass, const Piece& piece) {
+  map<false, Each>(pass, piece, [](F32 x) { return exp(x); });
 }
 
 template <F64 (*kFunction)(F64)>
@@ -187,7 +191,7 @@ Pass::Run unary_pass(Unary op) {
     case Unary::round_away: return cheap<nearest_away, Each>;
     case Unary::sign:       return cheap<sign, Each>;
     case Unary::sqrt:       return cheap<root, Each>;
-    case Unary::exp:        return through_double<exp>;
+    case Unary::exp:        return exponential;
     case Unary::expm1:      return through_double<expm1>;
     case Unary::log:        return through_double<log>;
     case Unary::log1p:      return through_double<log1p>;

@@ -174,6 +174,12 @@ FAKELOWP_INLINE F32 sqrt(F32 x) {
 #endif
 }
 
+#if defined(__AVX512F__)
+FAKELOWP_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
+#elif defined(__FMA__)
+FAKELOWP_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm256_fmadd_pd(a, b, c); }
+#endif
+
 FAKELOWP_INLINE bool any(I32 mask) {
 #if defined(__AVX512F__)
   return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);

@@ -41,11 +41,10 @@ class Plan:
             y.copy() if y.buffer.is_given or y.buffer.constant is not None else y for y in results
         ]
         made = {y.buffer: y.shape if y.is_whole else (y.buffer.size,) for y in results}
+        for call in tape.calls:
+            if isinstance(call, Evaluate):
+                _inline_numbers(call)
         calls = fused(tape.calls, made)
-        for call in calls:
-            formula_call = call.epilogue if isinstance(call, Dot) else call
-            if isinstance(formula_call, Evaluate):
-                _inline_numbers(formula_call)
 
         buffers = dict.fromkeys(x.buffer for call in calls for x in (*call.inputs, *call.outputs))
         constants = [buffer for buffer in buffers if buffer.constant is not None]

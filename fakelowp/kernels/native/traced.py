@@ -217,8 +217,11 @@ def _pad(
         raise NotTraceable("padding by the array's own values")
     pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
     result = tape.new(tuple(n + sum(pair) for n, pair in zip(x.shape, pairs, strict=True)), x.dtype)
-    tape.copy(np.asarray(constant_values, x.dtype), result)
-    inside = (slice(before, before + n) for n, (before, _) in zip(x.shape, pairs, strict=True))
+    fill = np.asarray(constant_values, x.dtype)
+    inside = [slice(before, before + n) for n, (before, _) in zip(x.shape, pairs, strict=True)]
+    for axis, kept in enumerate(inside):
+        for border in slice(kept.start), slice(kept.stop, None):
+            tape.copy(fill, result[(*inside[:axis], border)])
     tape.copy(x, result[tuple(inside)])
     return result
 
