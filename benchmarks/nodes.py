@@ -14,7 +14,9 @@ TINY_NODES = 200
 
 def race(name: str, nodes: str, target: float | None, x: tuple[int, ...], **weights: int) -> Race:
     """`nodes` lead from x to y. Each of `weights` is a constant vector of that length."""
-    model = onnx.parser.parse_model(f"{HEADER} (float{list(x)} x) => (float{list(x)} y) {{{nodes}}}")
+    model = onnx.parser.parse_model(
+        f"{HEADER} (float{list(x)} x) => (float{list(x)} y) {{{nodes}}}"
+    )
     for weight, length in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(normal(length), weight))
     with tempfile.NamedTemporaryFile(suffix=".onnx") as file:

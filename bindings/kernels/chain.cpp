@@ -98,14 +98,17 @@ void advance_tile(const Step& step, const Block& tile) {
   }
   if constexpr (std::is_same_v<Step, FusedStep> && kRows == kTileRows && kVectors == kTileVectors) {
     if (tile.columns >= kPanelColumns && (!tile.write || tile.write->is_quick())) {
-      const auto store_all = [&, out = tile.out, stride = tile.out_stride](auto narrow) __attribute__((always_inline)) {
+      const auto store_all = [&, out = tile.out, stride = tile.out_stride](auto narrow)
+                                 __attribute__((always_inline)) {
 #pragma GCC unroll 8
-        for (int i = 0; i < kRows; ++i) {
+                                   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-          for (int j = 0; j < kVectors; ++j) store(out + i * stride + j * kLanes, narrow(sums[i][j]));
-        }
-      };
-      return tile.write ? tile.write->specialise_quick(store_all) : store_all([](F32 x) { return x; });
+                                     for (int j = 0; j < kVectors; ++j)
+                                       store(out + i * stride + j * kLanes, narrow(sums[i][j]));
+                                   }
+                                 };
+      return tile.write ? tile.write->specialise_quick(store_all)
+                        : store_all([](F32 x) { return x; });
     }
   }
   // By way of memory, so that the rounding is compiled once per tile and not once per register.

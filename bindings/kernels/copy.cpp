@@ -15,6 +15,22 @@ const Stored<kElement>* start_of(const Source& from) {
 template <Element kElement, class Narrow>
 void copy_by_rows(const Source from, Index rows, Index columns, Narrow narrow, Panels to) {
   const Index stride = from.column_stride;
+  if (stride == 1 && columns % kLanes == 0 && columns <= to.panel_columns) {
+    const auto* source = start_of<kElement>(from);
+    for (Index row = 0; row < rows; ++row, source += from.row_stride, to.data += to.row_stride) {
+      const auto* const upcoming =
+          source + (row + kRowsAhead < rows) * kRowsAhead * from.row_stride;
+      Index i = 0;
+      for (; i + 4 * kLanes <= columns; i += 4 * kLanes) {
+        __builtin_prefetch(upcoming + i);
+#pragma GCC unroll 4
+        for (Index j = i; j < i + 4 * kLanes; j += kLanes)
+          store(to.data + j, narrow(load_whole<kElement>(source + j)));
+      }
+      for (; i < columns; i += kLanes) store(to.data + i, narrow(load_whole<kElement>(source + i)));
+    }
+    return;
+  }
   for (Index row = 0; row < rows; ++row) {
     const auto* const source = start_of<kElement>(from.at(row, 0));
     const auto* const upcoming =
@@ -24,7 +40,6 @@ void copy_by_rows(const Source from, Index rows, Index columns, Narrow narrow, P
       const Index count = std::min(to.panel_columns, columns - first);
       Index i = 0;
       if (stride == 1) {
-#pragma GCC unroll 2
         for (; i + kLanes <= count; i += kLanes) {
           __builtin_prefetch(upcoming + first + i);
           store(target + i, narrow(load_whole<kElement>(source + first + i)));

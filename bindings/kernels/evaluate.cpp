@@ -135,7 +135,7 @@ class TiledEvaluator final : public Evaluator {
           sums_(schedule_.reductions) {
       for (std::size_t i = 0; i < schedule_.homes.size(); ++i) {
         const Schedule::Home& home = schedule_.homes[i];
-        places_.data()[i] = {scratch_.data() + home.offset, home.pitch, home.has_whole};
+        places_.data()[i] = {scratch_.data() + home.offset, home.pitch, home.has_whole, true};
       }
       for (const Schedule::Constant& constant : schedule_.constants) {
         std::fill_n(places_.data()[constant.place].data, schedule_.tile_rows, constant.value);
@@ -174,7 +174,7 @@ class TiledEvaluator final : public Evaluator {
       }
       for (std::size_t i = 0; i < schedule_.homes.size(); ++i) {
         if (const int array = schedule_.homes[i].array; array >= 0) {
-          places[i] = {static_cast<float*>(arrays[array].data), arrays[array].row_stride, 1};
+          places[i] = {static_cast<float*>(arrays[array].data), arrays[array].row_stride, 1, false};
         }
       }
       for (const Schedule::Phase& phase : schedule_.phases) {

@@ -43,7 +43,8 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
 
   const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
   const Index unit_block = unit ? unit->block : 1;
-  const bool by_tiles = !unit && is_fused_in_float32(std::get<Chain>(call.unit)) && a.column_stride == 1;
+  const bool by_tiles =
+      !unit && is_fused_in_float32(std::get<Chain>(call.unit)) && a.column_stride == 1;
   const Index k_step = kBlockDepth / unit_block * unit_block;
   // Sums that are done in one go, and that only an epilogue reads, need never leave the cache.
   const bool sums_stay = call.epilogue && !call.accumulate && call.depth <= k_step;

@@ -7,16 +7,23 @@
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
+// These walk down an operand's rows.
 struct Each {
   const float* row;
-  Each(const Place& place, Index i, Index column) : row(place.at(i, column)) {}
+  Index pitch;
+  Each(const Place& place, Index column) : row(place.at(0, column)), pitch(place.pitch) {}
+  void start_row() {}
+  void end_row() { row += pitch; }
   F32 whole(Index j) const { return load(row + j); }
   F32 first(Index j, Index count) const { return load_first(row + j, count); }
 };
 
 struct Same {
-  F32 value;
-  Same(const Place& place, Index i, Index) : value(splat(place.data[i])) {}
+  const float* next;
+  F32 value{};
+  Same(const Place& place, Index) : next(place.data) {}
+  void start_row() { value = splat(*next); }
+  void end_row() { ++next; }
   F32 whole(Index) const { return value; }
   F32 first(Index, Index) const { return value; }
 };
@@ -24,23 +31,27 @@ struct Same {
 // A costly function is compiled once, and a cheap one gets a loop without the test for the tail.
 template <bool kCostly, class... Operands, class Function>
 FAKELOWP_INLINE void map(const Pass& pass, const Piece& piece, Function function) {
-  const Index columns = piece.columns;
-  for (Index i = 0; i < piece.rows; ++i) {
-    float* const out = piece.places[pass.result].at(i, piece.column);
-    const auto row = [&](auto... operands) {
+  const Index rows = piece.rows, columns = piece.columns;
+  const Place result = piece.places[pass.result];
+  const auto all_rows = [&](auto... operands) {
+    float* out = result.at(0, piece.column);
+    for (Index i = 0; i < rows; ++i, out += result.pitch) {
+      (operands.start_row(), ...);
       Index j = 0;
       if constexpr (!kCostly) {
 #pragma GCC unroll 2
         for (; j + kLanes <= columns; j += kLanes) store(out + j, function(operands.whole(j)...));
       }
       for (; j < columns; j += kLanes) {
-        store_first(out + j, function(operands.first(j, columns - j)...), columns - j);
+        const F32 y = function(operands.first(j, columns - j)...);
+        store_first(out + j, y, result.is_padded ? kLanes : columns - j);
       }
-    };
-    [&]<std::size_t... n>(std::index_sequence<n...>) {
-      row(Operands(piece.places[pass.operands[n]], i, piece.column)...);
-    }(std::index_sequence_for<Operands...>());
-  }
+      (operands.end_row(), ...);
+    }
+  };
+  [&]<std::size_t... n>(std::index_sequence<n...>) {
+    all_rows(Operands(piece.places[pass.operands[n]], piece.column)...);
+  }(std::index_sequence_for<Operands...>());
 }
 
 template <auto kFunction, class... Operands>
@@ -140,6 +151,13 @@ Stored<kElement>* element_at(const Strided& array, Index row, Index column) {
          column * array.column_stride;
 }
 
+// The last vector ends with the row, and so does some elements again.
+template <class Body>
+FAKELOWP_INLINE void in_overlapping_vectors(Index columns, Body body) {
+  for (Index j = 0; j + kLanes < columns; j += kLanes) body(j);
+  body(columns - kLanes);
+}
+
 template <Element kElement>
 void load_piece(const Pass& pass, const Piece& piece) {
   const Strided array = piece.arrays[pass.array];
@@ -147,11 +165,12 @@ void load_piece(const Pass& pass, const Piece& piece) {
   for (Index i = 0; i < piece.rows; ++i) {
     const Stored<kElement>* const from = element_at<kElement>(array, i, piece.column);
     float* const out = piece.places[pass.result].at(i, piece.column);
-    Index j = 0;
-    if (stride == 1) {
-      for (; j + kLanes <= columns; j += kLanes) store(out + j, load_whole<kElement>(from + j));
+    if (stride == 1 && columns >= kLanes) {
+      in_overlapping_vectors(columns,
+                             [=](Index j) { store(out + j, load_whole<kElement>(from + j)); });
+      continue;
     }
-    for (; j < columns; j += kLanes) {
+    for (Index j = 0; j < columns; j += kLanes) {
       store_first(out + j, load_elements<kElement>(from + j * stride, stride, columns - j),
                   columns - j);
     }
@@ -165,11 +184,11 @@ void store_piece(const Pass& pass, const Piece& piece) {
   for (Index i = 0; i < piece.rows; ++i) {
     const float* const x = piece.places[pass.operands[0]].at(i, piece.column);
     Stored<kElement>* const to = element_at<kElement>(array, i, piece.column);
-    Index j = 0;
-    if (stride == 1) {
-      for (; j + kLanes <= columns; j += kLanes) store_whole<kElement>(to + j, load(x + j));
+    if (stride == 1 && columns >= kLanes) {
+      in_overlapping_vectors(columns, [=](Index j) { store_whole<kElement>(to + j, load(x + j)); });
+      continue;
     }
-    for (; j < columns; j += kLanes) {
+    for (Index j = 0; j < columns; j += kLanes) {
       store_elements<kElement>(to + j * stride, stride, load_first(x + j, columns - j),
                                columns - j);
     }

@@ -11,6 +11,7 @@ struct Place {
   float* data;
   Index pitch;      // From one row to the next.
   Index has_whole;  // 1 if it holds whole rows, and 0 if only the current piece of each.
+  bool is_padded;   // To whole vectors, as scratch memory is.
 
   float* at(Index row, Index column) const { return data + row * pitch + column * has_whole; }
 };

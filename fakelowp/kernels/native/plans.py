@@ -44,6 +44,7 @@ class Plan:
         for call in tape.calls:
             if isinstance(call, Evaluate):
                 _inline_numbers(call)
+                _note_rounded_constants(call)
         calls = fused(tape.calls, made)
 
         buffers = dict.fromkeys(x.buffer for call in calls for x in (*call.inputs, *call.outputs))
@@ -128,6 +129,21 @@ def _inline_numbers(call: Evaluate) -> None:
             arrays.append(x)
     if len(arrays) < len(call.inputs):
         call.formula, call.inputs = builder.finish(builder.include(call.formula, values)), arrays
+
+
+def _note_rounded_constants(call: Evaluate) -> None:
+    """Weights are rounded when a model is compiled, and need not be so again for every row."""
+    instructions = call.formula.instructions
+    for opcode, to, operands in instructions:
+        if opcode != "convert" or (source := instructions[operands[0]]).opcode != "load":
+            continue
+        buffer = call.inputs[source.detail].buffer
+        if buffer.constant is not None and buffer.dtype == np.float32 and not buffer.rounded:
+            values = np.ascontiguousarray(buffer.constant)
+            rounded = np.empty_like(values)
+            _native.round(values, rounded, native_conversion(to), _native.Rounding.nearest_even, 0)
+            if np.array_equal(values.view(np.uint32), rounded.view(np.uint32)):
+                buffer.rounded = to
 
 
 def _result(array: int, y: Traced, made: Shape) -> _Result:
