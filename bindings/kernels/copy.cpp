@@ -1,6 +1,7 @@
 #include "kernels/copy.hpp"
 
 #include "kernels/elements.hpp"
+#include "kernels/windows.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
@@ -89,44 +90,17 @@ void copy_by_columns(const Source from, Index rows, Index columns, Narrow narrow
   }
 }
 
-// A convolution's windows. A vector's columns are mostly neighbours in one row of the image, or
-// the end of one row and the start of the next.
 template <class Narrow>
 void copy_gathered(const Source from, Index rows, Index columns, Narrow narrow, Panels to) {
   const float* const data = start_of<Element::float32>(from);
   for (Index column = 0; column < columns; column += kLanes) {
-    const Index* const offsets = from.column_offsets + column;
-    const int count = static_cast<int>(std::min<Index>(kLanes, columns - column));
     float* const target =
         to.data + column / to.panel_columns * to.panel_stride + column % to.panel_columns;
-    const auto copy = [&](auto fetch) {
+    with_window_lanes(from.column_offsets + column, columns - column, [&](auto fetch) {
       for (Index row = 0; row < rows; ++row) {
         store(target + row * to.row_stride, narrow(fetch(data + from.row_offsets[row])));
       }
-    };
-    const auto run_from = [&](int lane) {
-      int end = lane + 1;
-      while (end < count && offsets[end] == offsets[end - 1] + 1) ++end;
-      return end;
-    };
-    const int first_run = run_from(0);
-    const Index first = offsets[0], last = offsets[count - 1];
-    if (first_run == count) {
-      copy([=](const float* window) { return load_first(window + first, count); });
-    } else if (count == kLanes && run_from(first_run) == kLanes && last - first >= kLanes) {
-      const I32 in_first_run = lane_numbers() < first_run;
-      copy([=](const float* window) {
-        return in_first_run ? load(window + first) : load(window + last - (kLanes - 1));
-      });
-    } else {
-      Index lanes[kLanes];
-      for (int i = 0; i < kLanes; ++i) lanes[i] = offsets[std::min(i, count - 1)];
-      const I32 inside = lane_numbers() < count;
-      copy([&](const float* window) {
-        const auto offset = [&](int i) { return lanes[i]; };
-        return inside ? load_each<Element::float32>(window, offset, kLanes) : F32{};
-      });
-    }
+    });
   }
 }
 

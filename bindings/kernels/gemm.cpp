@@ -126,6 +126,7 @@ void dot(const DotCall& call) {
   const Advance advance = choose(call);
   const Index items = call.batch.size();
   if (items == 0 || call.rows == 0 || call.columns == 0) return;
+  if (is_depthwise(call)) return depthwise_dot(call);
   if (is_thin(call)) {
     thin_dot(call);
     if (call.epilogue) call.epilogue->run(call.epilogue_data);

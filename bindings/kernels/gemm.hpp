@@ -33,6 +33,7 @@ struct Upcoming {
   // One of `parts` equal shares.
   void prefetch(Index part, Index parts) const {
     constexpr Index kCacheLine = 64;
+    if (!rows) return;
     const Index share = round_up(ceil_div(row_bytes, parts), kCacheLine);
     for (Index at = part * share; at < std::min(row_bytes, (part + 1) * share); at += kCacheLine) {
       for (Index row = 0; row < rows; ++row) __builtin_prefetch(data + row * row_stride + at);
@@ -97,5 +98,8 @@ bool reads_packed(const DotCall& call);
 // With so few rows, copying B into blocks would cost more than the products.
 bool is_thin(const DotCall& call);
 void thin_dot(const DotCall& call);
+
+bool is_depthwise(const DotCall& call);
+void depthwise_dot(const DotCall& call);
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -132,7 +132,8 @@ class Tape:
         out = self.new(product_shape(a.shape, b.shape), FLOAT32)
         if c is not None:
             self.copy(c, out)
-        left = self.traced(a).astype(FLOAT32) if a.shape[-2] <= THIN_ROWS else self.traced(a)
+        is_thin = a.shape[-2] <= THIN_ROWS and not isinstance(b, Gathered)
+        left = self.traced(a).astype(FLOAT32) if is_thin else self.traced(a)
         right: Traced | Packed
         offsets = None
         if isinstance(b, Gathered):

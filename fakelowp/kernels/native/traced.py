@@ -216,6 +216,8 @@ def _pad(
     if mode != "constant":
         raise NotTraceable("padding by the array's own values")
     pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
+    if not np.any(pairs):
+        return x
     result = tape.new(tuple(n + sum(pair) for n, pair in zip(x.shape, pairs, strict=True)), x.dtype)
     fill = np.asarray(constant_values, x.dtype)
     inside = [slice(before, before + n) for n, (before, _) in zip(x.shape, pairs, strict=True)]
