@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fakelowp import _native
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.errors import NodeTypeError
 from fakelowp.graph.runtime.program import Program, Step, Values
 from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.kernels.native import instruction_set
 from fakelowp.kernels.native.plans import Plan
 from fakelowp.kernels.native.tape import Tape
 from fakelowp.kernels.native.traced import NotTraceable, Traced
@@ -47,7 +47,7 @@ class PlannedProgram(Program[Step]):
     ) -> list[Any]:
         if execute:
             return super().views(feeds, execute)
-        key = _native.instruction_set(), *feeds, *map(_layout, feeds.values())
+        key = instruction_set(), *feeds, *map(_layout, feeds.values())
         if replay := self._replays.get(key):
             try:
                 return replay(feeds)

@@ -138,7 +138,7 @@ def _moved_to(call: Evaluate, shape: Shape) -> Evaluate | None:
     def moved(x: Traced) -> Traced | None:
         per_row = x.shape[-1:] in ((), (1,)) and own[-1] == target[-1]
         old, new = ((*own[:-1], 1), (*target[:-1], 1)) if per_row else (own, target)
-        stretched: Traced = np.broadcast_to(x, old)  # type: ignore[call-overload]
+        stretched: Traced = x.viewed(lambda view: np.broadcast_to(view, old))
         return stretched.reshaped_view(new)
 
     if own[-1] != target[-1] and any(y.shape != own for y in call.outputs):

@@ -29,7 +29,7 @@ MAX_THREADS = 1024
 _PLANS_KEPT = 1024
 _EXACT_DEPTH = 256  # So many products of 8-bit integers add up to less than 2^24.
 
-num_threads = _native.num_threads
+instruction_set, num_threads = _native.instruction_set, _native.num_threads
 
 
 def set_num_threads(n: int) -> None:
@@ -58,14 +58,15 @@ def _tape_of(arrays: Iterable[Any]) -> Tape | None:
 
 
 def round(
-    x: Any,
+    x: Array,
     to: Conversion,
     rounding: Rounding = "nearest_even",
     seed: int = 0,
     out: Floats | None = None,
-) -> Any:
-    if type(x) is Traced and rounding == "nearest_even":
-        return x.tape.evaluate(converting(to), [x])[0]
+) -> Floats:
+    if rounding == "nearest_even" and _tape_of([x]):
+        rounded: Floats = evaluate(converting(to), [x])[0]
+        return rounded
     out = empty(x.shape) if out is None else out
     kernel = _native.round_doubles if x.itemsize == 8 else _native.round
     kernel(np.ascontiguousarray(x), out, native_conversion(to), _native.Rounding[rounding], seed)

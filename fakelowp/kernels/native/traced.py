@@ -185,7 +185,7 @@ class Traced:
         raise NotTraceable("its values are not known yet")
 
     __array__ = __array_ufunc__ = __bool__ = __iter__ = __index__ = _needs_values
-    __eq__ = __ne__ = _needs_values  # type: ignore[assignment]
+    __eq__ = __ne__ = _needs_values
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
