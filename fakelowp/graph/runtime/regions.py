@@ -59,9 +59,13 @@ def region_step(
     return as_declared(step, region.feeds) if open_edges else step
 
 
-def kernel_step(region: Region, kernels: str, profile: Profile, open_edges: bool) -> Step:
+def kernel_step(
+    region: Region, kernels: str, profile: Profile, open_edges: bool, planned: bool = True
+) -> Step:
     """What a built-in backend compiles, without copying every weight into a ModelProto and back."""
-    program = compile_nodes(region.nodes, region.outputs, get_kernels(kernels), profile, open_edges)
+    program = compile_nodes(
+        region.nodes, region.outputs, get_kernels(kernels), profile, open_edges, planned
+    )
     return runner_step(program.views, region)
 
 
