@@ -10,7 +10,7 @@ import numpy as np
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.units import Unit
-from fakelowp.kernels.formulas import Formula, Reduction, Shape
+from fakelowp.kernels.formulas import Formula, Instruction, Reduction, Shape, constant_bits
 from fakelowp.kernels.native.records import ELEMENTS
 from fakelowp.kernels.native.traced import Buffer, NotTraceable, Traced, contiguous_strides
 from fakelowp.kernels.protocol import Gathered, Packed, check_size, product_shape
@@ -19,6 +19,7 @@ FLOAT32 = np.dtype(np.float32)
 # Up to this many rows, the product has a quicker kernel, which takes only float32.
 THIN_ROWS = 4
 _COPIED_SIZES = 1, 2, 4, 8
+_EMPTY_FOLDS = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}
 
 
 @dataclass(eq=False)
@@ -110,8 +111,24 @@ class Tape:
             raise NotTraceable("a formula takes float32, 16-bit floats and booleans")
         shapes = formula.output_shapes([x.shape for x in inputs])
         outputs = list(map(self.new, shapes, dtypes))
-        self.calls.append(Evaluate(formula, list(map(self.traced, inputs)), outputs))
+        call = Evaluate(formula, list(map(self.traced, inputs)), outputs)
+        self.calls.append(self._per_row_part(call) if call.shape[-1:] == (0,) else call)
         return outputs
+
+    def _per_row_part(self, call: Evaluate) -> Evaluate:
+        """The extension does nothing for empty rows, but they have their one value each too."""
+        instructions = tuple(
+            Instruction("constant", constant_bits(_EMPTY_FOLDS[x.detail.op]))
+            if x.opcode == "reduce"
+            else x
+            for x in call.formula.instructions
+        )
+        wanted = [i for i, y in enumerate(call.outputs) if y.size]
+        return Evaluate(
+            Formula(instructions, tuple(call.formula.outputs[i] for i in wanted)),
+            [x if x.size else self.traced(np.zeros((), FLOAT32)) for x in call.inputs],
+            [call.outputs[i] for i in wanted],
+        )
 
     def copy(self, source: Traced | Array, target: Traced) -> None:
         self.calls.append(Copy([self.traced(source)], [target]))
