@@ -30,12 +30,12 @@ _REDUCTIONS: dict[str, tuple[Callable[[Term, _Axes], Term], Callable[[Array, _Ax
     ),
     "ReduceMax": (
         lambda x, axes: x.reduce("max", axes),
-        lambda x, axes: x.max(axes, keepdims=True, initial=_limits(x)[0]),
+        lambda x, axes: _extreme(np.maximum, x, axes),
     ),
     "ReduceMean": (Term.mean, lambda x, axes: x.mean(axes, keepdims=True)),
     "ReduceMin": (
         lambda x, axes: x.reduce("min", axes),
-        lambda x, axes: x.min(axes, keepdims=True, initial=_limits(x)[1]),
+        lambda x, axes: _extreme(np.minimum, x, axes),
     ),
     "ReduceProd": (
         lambda x, axes: x.reduce("prod", axes),
@@ -55,6 +55,16 @@ _FACTS: dict[str, dict[str, Any]] = {
     "ReduceProd": {"order": "other"},
     "ReduceSum": {"order": "monotonic", "adds": True},
 }
+
+
+def _extreme(ufunc: np.ufunc, x: Array, axes: tuple[int, ...]) -> Array:
+    """+0 is above -0. Between those two, NumPy's choice depends on the CPU."""
+    is_minimum = ufunc is np.minimum
+    found: Array = ufunc.reduce(x, axes, keepdims=True, initial=_limits(x)[is_minimum])
+    if x.dtype.kind != "f":
+        return found
+    has_best_zero = ((x == 0) & (np.signbit(x) == is_minimum)).any(axes, keepdims=True)
+    return np.where((found == 0) & has_best_zero, -0.0 if is_minimum else 0.0, found)
 
 
 def _reduce(
