@@ -52,11 +52,14 @@ class Step:
         except (ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
             if self.label is None:
                 raise
-            kind = NodeTypeError if isinstance(error, TypeError) else NodeError
-            blamed = kind(self.label, list(map(_summary, arguments)), one_line(error))
-            raise (
-                MemoryError(str(blamed)) if isinstance(error, MemoryError) else blamed
-            ) from error
+            # In a variable it would be a cycle with this frame, which keeps the run's arrays.
+            raise _blamed(self.label, arguments, error) from error
+
+
+def _blamed(label: str, arguments: Sequence[Any], error: Exception) -> Exception:
+    kind = NodeTypeError if isinstance(error, TypeError) else NodeError
+    blamed = kind(label, list(map(_summary, arguments)), one_line(error))
+    return MemoryError(str(blamed)) if isinstance(error, MemoryError) else blamed
 
 
 def _summary(value: Any) -> str:

@@ -42,6 +42,7 @@ class Plan:
         ]
         made = {y.buffer: y.shape if y.is_whole else (y.buffer.size,) for y in results}
         calls = fused(tape.calls, made)
+        tape.clear()
         for call in calls:
             formula_call = call.epilogue if isinstance(call, Dot) else call
             if isinstance(formula_call, Evaluate):

@@ -83,6 +83,10 @@ class Tape:
         self.calls: list[Call] = []
         self._constants: dict[int, Traced] = {}
 
+    def clear(self) -> None:
+        """Traced arrays refer to their tape, so else only a garbage collection frees constants."""
+        self.calls, self._constants = [], {}
+
     def new(self, shape: Shape, dtype: np.dtype[Any]) -> Traced:
         check_size(shape)
         return Traced(self, Buffer(dtype, math.prod(shape)), shape, contiguous_strides(shape))
