@@ -154,19 +154,26 @@ class Term:
 
 def evaluate(terms: Sequence[Term]) -> list[Floats]:
     """New arrays for terms over the same rows, which then share their common steps."""
-    builder, inputs = FormulaBuilder(), list[Array]()
-    numbers: dict[int, int] = {}
-
-    def number_of(term: Term) -> int:
-        if id(term) not in numbers:
-            detail = term._detail
-            if term._opcode == "load":
-                inputs.append(detail)
-                detail = len(inputs) - 1
-            numbers[id(term)] = builder.add(term._opcode, detail, *map(number_of, term._operands))
-        return numbers[id(term)]
-
     if len({term._row for term in terms} - {1}) > 1 or len({term.shape[:-1] for term in terms}) > 1:
         return [evaluate([term])[0] for term in terms]
-    formula = builder.finish([number_of(term) for term in terms])
-    return terms[0].ctx.kernels.evaluate(formula, inputs)
+    writer = _Writer()
+    formula = writer.builder.finish([writer.number_of(term) for term in terms])
+    return terms[0].ctx.kernels.evaluate(formula, writer.inputs)
+
+
+class _Writer:
+    """A recursive closure would be a cycle, and keep the inputs until a garbage collection."""
+
+    def __init__(self) -> None:
+        self.builder, self.inputs = FormulaBuilder(), list[Array]()
+        self._numbers: dict[int, int] = {}
+
+    def number_of(self, term: Term) -> int:
+        if id(term) not in self._numbers:
+            detail = term._detail
+            if term._opcode == "load":
+                self.inputs.append(detail)
+                detail = len(self.inputs) - 1
+            operands = map(self.number_of, term._operands)
+            self._numbers[id(term)] = self.builder.add(term._opcode, detail, *operands)
+        return self._numbers[id(term)]

@@ -45,10 +45,10 @@ def _added_mask(ctx: Context, mask: Array, keys: int) -> Array:
 
 
 def _bias(
-    ctx: Context, mask: Array | None, first: Array | None, last: Array | None, keys: int
+    ctx: Context, mask: Array | None, first: Array | None, last: Array | None, key: Term
 ) -> Term:
-    """A query sees the keys from `first` to `last`."""
-    bias, key = ctx.float32(0), ctx.float32(np.arange(keys, dtype=np.float32))
+    """`key` numbers the keys, and a query sees those from `first` to `last`."""
+    bias = ctx.float32(0)
     if mask is not None:
         bias = bias.where(ctx.float32(mask), _HIDDEN) if mask.dtype == bool else ctx.float32(mask)
     if first is not None:
@@ -129,13 +129,14 @@ def attention(
     # Rows are independent, so the scores exist for one block of them at a time.
     grouped, k_columns, v_rows = q.reshape(*rows, size), k.mT[:, :, None], v[:, :, None]
     fewest_rows = min(_FEWEST_ROWS, 2 * size)
+    key = ctx.float32(np.arange(keys, dtype=np.float32))
     parts, shown = [], []
     for block in _blocks(rows, max(_SCORES_AT_ONCE // max(keys, 1), fewest_rows, 1)):
         products = ctx.matmul(_part(grouped, block), _part(k_columns, block[:3]), TO_FP32)
         raw = ctx.float32(products) * (1 / math.sqrt(size) if scale is None else scale)
         capped = (raw / softcap).apply("tanh") * softcap if softcap else raw
         its_mask, first, last = (None if x is None else _part(x, block) for x in limits)
-        bias = _bias(ctx, its_mask, first, last, keys)
+        bias = _bias(ctx, its_mask, first, last, key)
         biased = capped + bias
         weights = softmax_of_rows(biased)
         if may_see_nothing and bias.shape:
