@@ -28,7 +28,13 @@ from fakelowp.graph.session import Session
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.testing.compare.comparison import proves_nothing
 from fakelowp.testing.golden import container
-from fakelowp.testing.verify.trials import check_comparable, comparison_format, difference
+from fakelowp.testing.verify.trials import (
+    NATIVE_RUNS,
+    check_comparable,
+    comparison_format,
+    difference,
+    plans,
+)
 
 TOO_LARGE = (
     "a golden file holds at most 2 GiB, and the model with its weights is larger;"
@@ -157,10 +163,12 @@ class Golden:
                 backend=backend,
                 keep_fp32=self.settings.get("keep_fp32", ()),
             )
-        results = session.run(
-            list(self.outputs), {name: x.copy() for name, x in self.inputs.items()}
-        )
-        replay = self.compare(results, approximate=ignores_profile(backend))
+        for when in NATIVE_RUNS if plans(backend) else [""]:
+            results = session.run(
+                list(self.outputs), {name: x.copy() for name, x in self.inputs.items()}
+            )
+            if not (replay := self.compare(results, ignores_profile(backend), when)):
+                break
         on_host = [
             f"on the host, not on {backend.name}: {listing(list(map(str, session.host_nodes)))}"
         ]
@@ -169,10 +177,12 @@ class Golden:
             [*replay.problems, *idle], [*replay.notes, *on_host[: len(session.host_nodes)]]
         )
 
-    def compare(self, results: Sequence[Array], approximate: bool = False) -> Replay:
+    def compare(
+        self, results: Sequence[Array], approximate: bool = False, when: str = ""
+    ) -> Replay:
         format = comparison_format(self.profile)
         problems = [
-            f"output {name!r}: {problem}"
+            f"output {name!r}{when}: {problem}"
             for (name, stored), found in zip(self.outputs.items(), results, strict=True)
             if (problem := difference(found, stored, format, approximate))
         ]

@@ -1,6 +1,6 @@
 """One run of a backend against the reference."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -33,6 +33,8 @@ from fakelowp.testing.compare.comparison import (
 
 # For a backend that ignores the profile: the error allowed, relative to the largest output or 1.
 FLOAT32_TOLERANCE = 1e-3
+# What a new program on the native backend does in its first runs, each with code of its own.
+NATIVE_RUNS = "", " while planning", " in a planned run"
 _RANDOM = "Random", "Bernoulli", "Multinomial"
 
 # "unjudged": the bits differ, but summation order may explain that, and no bound is derived.
@@ -86,11 +88,7 @@ class Trial:
         expected = self.expected(feeds)
         check_comparable(map(name_of, self.model.graph.outputs), expected)
         try:
-            self._offloaded = self._offloaded or build_program(self.model, self.placement)
-            # Copies, so that a backend which writes to its feeds cannot spoil the case.
-            actual = self._offloaded(
-                {k: x.copy() for k, x in checked_feeds(self.inputs, feeds).items()}
-            )
+            runs = list(self._runs(checked_feeds(self.inputs, feeds)))
         except (ImportError, MemoryError):
             raise
         except Exception as error:
@@ -99,19 +97,38 @@ class Trial:
             )
 
         format = comparison_format(self.targets[0].profile)
-        for index, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
-            if problem := difference(
-                found, wanted, format, self.approximate, bounds[index] if bounds else None
-            ):
-                return Outcome(
-                    "failed",
-                    f"output {self.model.graph.outputs[index].name!r}: {problem}",
-                    numerical=_layout(found) == _layout(wanted),
-                )
+        for when, actual in runs:
+            for index, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+                if problem := difference(
+                    found, wanted, format, self.approximate, bounds[index] if bounds else None
+                ):
+                    return Outcome(
+                        "failed",
+                        f"output {self.model.graph.outputs[index].name!r}{when}: {problem}",
+                        numerical=_layout(found) == _layout(wanted),
+                    )
         evidence = [bound.low for bound in bounds] if bounds else expected
         if proves_nothing(evidence):
             return Outcome("inconclusive", "every output is NaN or empty, which proves nothing")
         return Outcome("passed", compared=sum(map(count_numbers, evidence)))
+
+    def _runs(self, feeds: Mapping[str, Array]) -> Iterator[tuple[str, list[Array]]]:
+        def copies() -> dict[str, Array]:
+            """So that a backend which writes to its feeds cannot spoil the case."""
+            return {name: x.copy() for name, x in feeds.items()}
+
+        is_planned = any(plans(target.backend) for target in self.targets)
+        if is_planned and self._offloaded:
+            # Only a plan that was made on other values shows whether it has kept any of them.
+            yield " after other inputs", self._offloaded(copies())
+            self._offloaded = None
+        program = self._offloaded = self._offloaded or build_program(self.model, self.placement)
+        for when in NATIVE_RUNS if is_planned else [""]:
+            yield when, program(copies())
+
+
+def plans(backend: Backend) -> bool:
+    return backend == get_backend("native")
 
 
 def comparison_format(profile: Profile | None) -> Format | None:
