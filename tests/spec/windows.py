@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from spec.arithmetic import fma_chain
 from spec.cases import ABOVE_A_TIE, Case, normal, oracle, planted, uniform
 from spec.scalars import ZERO, f32, largest, tabulate
 
@@ -88,6 +89,9 @@ def conv(arithmetic, x, w, bias=None, *, group=1, **geometry):
     Case(normal(1, 2, 3, 2), normal(2, 1, 3, 2), strides=[2, 3], pads=[1, 0, 0, 1]),
     Case(normal(2, 4, 3), normal(4, 2, 3), normal(4), group=2, dilations=[2]),
     Case(normal(1, 3, 4), normal(3, 2, 3), strides=[2], output_padding=[1]),
+    # Some outputs meet no input, and k is longer than a unit's block.
+    Case(normal(1, 9, 2), normal(9, 1, 5), strides=[6]),
+    # An infinite weight reaches only the outputs where it meets an input.
     Case(
         [[[ABOVE_A_TIE, 0.01, 500]]], [[[np.inf, 1], [ABOVE_A_TIE, -7e4]]], [0.1, 1e5], strides=[2]
     ),
@@ -97,10 +101,7 @@ def conv_transpose(
 ):
     x, w, bias = arithmetic.operand(x), arithmetic.operand(w), arithmetic.read(bias)
     kernel, rank = w.shape[2:], x.ndim - 2
-    spread = np.zeros((*x.shape[:2], *((np.array(x.shape[2:]) - 1) * strides + 1)), f32)
-    for n, c, *position in np.ndindex(x.shape):
-        spread[n, c, *np.multiply(position, strides)] = x[n, c, *position]
-
+    spread_shape = (np.array(x.shape[2:]) - 1) * strides + 1
     channels, filters = len(w) // group, w.shape[1]  # Both per group.
 
     def mirrored_weight(m, c, *tap):
@@ -110,12 +111,25 @@ def conv_transpose(
     reach = (np.array(kernel) - 1) * dilations
     cut_before, cut_after = np.broadcast_to(pads, 2 * rank).reshape(2, rank)
     windows = Windows(
-        spread.shape[2:],
+        spread_shape,
         kernel,
         dilations=list(np.broadcast_to(dilations, rank)),
         pads=[*(reach - cut_before), *(reach - cut_after + output_padding)],
     )
-    return convolve(arithmetic, spread, mirrored, bias, group, windows)
+
+    def output(n, m, *position):
+        pairs = []
+        for c in range(channels):
+            for weight, point in zip(mirrored[m, c].ravel(), windows.points(position), strict=True):
+                source, gap = np.divmod(point, strides)
+                if windows.in_image(point) and not gap.any():
+                    pairs.append((weight, x[n, m // filters * channels + c, *source]))
+                elif arithmetic.dot is not fma_chain:  # The others keep their places in its blocks.
+                    pairs.append((ZERO, ZERO))
+        total = arithmetic.dot([a for a, _ in pairs], [b for _, b in pairs])
+        return total if bias is None else total + bias[m]
+
+    return arithmetic.write(tabulate((len(x), filters * group, *windows.shape), output))
 
 
 POOLINGS = [
