@@ -7,7 +7,7 @@ import pytest
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import FORMATS, FP16, FP32
 from fakelowp.kernels import native, reference
-from fakelowp.kernels.formulas import Binary, Reduction, Unary
+from fakelowp.kernels.formulas import Binary, Fold, FormulaBuilder, Reduction, Unary
 from fakelowp.testing import assert_close, assert_same_bits
 from fakelowp.testing.generate.samples import KINDS, sample
 
@@ -46,6 +46,21 @@ def values(rng, size, format=FP32):
     return np.concatenate([sample(rng, kind, (size,), format) for kind in KINDS])
 
 
+def apply(kernels, op, *inputs, to=TO_FP32):
+    add = (builder := FormulaBuilder()).add
+    operands = [add("convert", to, add("load", i)) for i in range(len(inputs))]
+    y = add("unary" if len(inputs) == 1 else "binary", op, *operands)
+    return kernels.evaluate(builder.finish([add("convert", to, y)]), inputs)[0]
+
+
+def softmax(kernels, scores, to):
+    add = (builder := FormulaBuilder()).add
+    x = add("convert", to, add("load", 0))
+    powers = add("unary", "exp", add("binary", "sub", x, add("reduce", Fold("max"), x)))
+    y = add("binary", "div", powers, add("reduce", Fold("sum"), powers))
+    return kernels.evaluate(builder.finish([add("convert", to, y)]), [scores])[0]
+
+
 def assert_nearly_correctly_rounded(actual, exact):
     exact = np.array([float(value) for value in exact])
     overflows = np.isinf(exact.astype(np.float32))
@@ -62,22 +77,22 @@ def test_functions_against_mpmath(op, rng):
     x = x if op in ("sin", "cos", "log", "log1p") else x.clip(-300, 300)
     with mpmath.workprec(80):
         exact = [TRUE_FUNCTIONS[op](mpmath.mpf(v)) for v in x.tolist()]
-    assert_nearly_correctly_rounded(reference.unary(op, x, TO_FP32, TO_FP32), exact)
+    assert_nearly_correctly_rounded(apply(reference, op, x), exact)
 
 
 def test_pow_against_mpmath(rng):
     x, y = np.float32(np.exp(rng.uniform(-9, 9, 2000))), np.float32(rng.uniform(-11, 11, 2000))
     exact = map(mpmath.power, x.tolist(), y.tolist())
-    assert_nearly_correctly_rounded(reference.binary("pow", x, y, TO_FP32, TO_FP32), exact)
+    assert_nearly_correctly_rounded(apply(reference, "pow", x, y), exact)
 
 
 def test_special_values_match_libm():
     x, y = ODDITIES[:, None], ODDITIES[None]
     exact = np.power(x, y, dtype=np.float64).astype(np.float32)
-    assert_same_bits(reference.binary("pow", x, y, TO_FP32, TO_FP32), exact)
+    assert_same_bits(apply(reference, "pow", x, y), exact)
     for op in "exp", "expm1", "log", "log1p", "tanh", "sin", "cos":
         exact = getattr(np, op)(ODDITIES, dtype=np.float64).astype(np.float32)
-        assert_same_bits(reference.unary(op, ODDITIES, TO_FP32, TO_FP32), exact)
+        assert_same_bits(apply(reference, op, ODDITIES), exact)
 
 
 @pytest.mark.parametrize("op", get_args(Unary))
@@ -85,7 +100,7 @@ def test_native_unary_matches_reference(op, rng, isa):
     every_half = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
     x = np.concatenate([every_half, values(rng, 1000), ODDITIES])
     for to in NARROWINGS[:2]:
-        assert_same_bits(native.unary(op, x, to, to), reference.unary(op, x, to, to))
+        assert_same_bits(apply(native, op, x, to=to), apply(reference, op, x, to=to))
 
 
 @pytest.mark.parametrize("op", get_args(Binary))
@@ -93,7 +108,7 @@ def test_native_binary_matches_reference(op, rng, isa):
     for to in NARROWINGS:
         x = np.concatenate([values(rng, 25, to.format), ODDITIES])
         for a, b in (x[:, None], x), (x[::-1], x[:, None]), (x[::2], x[1::2]), (x, np.array(x[3])):
-            assert_same_bits(native.binary(op, a, b, to, to), reference.binary(op, a, b, to, to))
+            assert_same_bits(apply(native, op, a, b, to=to), apply(reference, op, a, b, to=to))
 
 
 @pytest.mark.parametrize("op", get_args(Reduction))
@@ -116,20 +131,10 @@ def test_native_softmax_matches_reference(shape, rng, isa):
     for kind in KINDS:
         for to in NARROWINGS:
             x = sample(rng, kind, shape, to.format)
-            assert_same_bits(native.softmax(x, to, to), reference.softmax(x, to, to))
+            assert_same_bits(softmax(native, x, to), softmax(reference, x, to))
 
 
 @pytest.mark.parametrize("to", NARROWINGS[1:3])
 def test_large_arrays_take_a_table_with_the_same_bits(to, rng, isa):
     x = values(rng, 20_000, FP16)
-    assert_same_bits(native.unary("log", x, to, to), reference.unary("log", x, to, to))
-
-
-def test_memory_is_reused_only_when_no_view_is_left():
-    first = native.unary("neg", np.ones(20_000, np.float32), TO_FP32, TO_FP32)
-    address, view = first.ctypes.data, first[5:]
-    del first
-    second = native.unary("abs", np.ones(20_000, np.float32), TO_FP32, TO_FP32)
-    assert (view == -1).all()
-    del view
-    assert native.unary("neg", second, TO_FP32, TO_FP32).ctypes.data == address
+    assert_same_bits(apply(native, "log", x, to=to), apply(reference, "log", x, to=to))

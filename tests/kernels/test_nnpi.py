@@ -7,6 +7,7 @@ import pytest
 from fakelowp.arithmetic.conversions import TO_FP16, TO_FP32, Conversion
 from fakelowp.arithmetic.formats import FP16
 from fakelowp.kernels import native, reference
+from fakelowp.kernels.formulas import Formula, Instruction
 from fakelowp.kernels.protocol import Bags
 from fakelowp.ops.custom.embedding import POOLINGS
 from fakelowp.testing import assert_same_bits
@@ -35,8 +36,9 @@ def test_mac_against_fractions(rng, isa):
 
 def test_tanh_of_every_half_is_correctly_rounded_to_float32():
     x = np.arange(18000, dtype=np.uint16).view(np.float16).astype(np.float32)
+    tanh = Formula((Instruction("load", 0), Instruction("unary", "tanh", (0,))), (1,))
     assert_same_bits(
-        reference.unary("tanh", x, TO_FP32, TO_FP32),
+        reference.evaluate(tanh, [x])[0],
         np.float32([mpmath.tanh(v) for v in x.tolist()]),
     )
 

@@ -27,7 +27,7 @@ from fakelowp.ops.standard import (
 )
 from fakelowp.ops.standard.images import interpolation, pooling, resizing, sampling
 from fakelowp.ops.standard.movement import scatter, shapes
-from fakelowp.ops.standard.products import attention, convolution, einsum
+from fakelowp.ops.standard.products import attention, convolution, einsum, transposed_convolution
 
 
 class Fault(NamedTuple):
@@ -46,7 +46,7 @@ FAULTS = [
     Fault(
         "Attention",
         "the mask is not rounded",
-        attention._bias,
+        attention._added_mask,
         "ctx.store(mask.astype(np.float32))",
         "mask.astype(np.float32)",
     ),
@@ -61,8 +61,8 @@ FAULTS = [
         "Attention",
         "the probabilities pass through storage",
         attention.attention,
-        "weights.reshape(",
-        "ctx.store(weights).reshape(",
+        "weights.values",
+        "ctx.write(weights)",
     ),
     Fault(
         "RotaryEmbedding",
@@ -85,7 +85,13 @@ FAULTS = [
         "else alpha * total",
         "else alpha * self.read(total.values)",
     ),
-    Fault("Conv", "the bias is not rounded", convolution.conv, "ctx.read(bias", "ctx.float32(bias"),
+    Fault(
+        "Conv",
+        "the bias is not rounded",
+        convolution.checked_bias,
+        "ctx.read(bias",
+        "ctx.float32(bias",
+    ),
     Fault(
         "ScatterElements",
         "each update is rounded",
@@ -119,8 +125,8 @@ FAULTS = [
         "LayerNormalization",
         "float32 statistics are rounded to the data's dtype",
         normalization.layer_normalization,
-        "ctx.write_statistic(mean)",
-        "ctx.write(mean)",
+        "ctx.stored_statistic(mean)",
+        "ctx.stored(mean)",
     ),
     Fault(
         "GroupNormalization",
@@ -189,8 +195,15 @@ FAULTS = [
         "ReduceSum",
         "the terms are added backwards",
         Term.reduce,
-        "(self.kernels, lines,",
-        "(self.kernels, lines[:, ::-1].copy(),",
+        "(self.ctx.kernels, lines,",
+        "(self.ctx.kernels, lines[:, ::-1].copy(),",
+    ),
+    Fault(
+        "ReduceSum",
+        "the terms of a row are added backwards",
+        Term.reduce,
+        "fold, shape, [self])",
+        "fold, shape, [Term.of(self.ctx, self.values[..., ::-1])])",
     ),
     Fault(
         "ReduceSum",
@@ -202,9 +215,9 @@ FAULTS = [
     Fault(
         "Softmax",
         "its sum is never blocked",
-        Context.softmax,
-        "0 < self.numerics.sum_block <",
-        "0 > self.numerics.sum_block >",
+        Term.reduce,
+        '"reduce", fold,',
+        '"reduce", Fold(op),',
     ),
     Fault(
         "AveragePool",
@@ -236,6 +249,13 @@ FAULTS = [
         "(ctx.float32(w_scale) / ctx.float32(y_scale))",
     ),
     # The formula.
+    Fault(
+        "ConvTranspose",
+        "the kernel is not mirrored",
+        transposed_convolution.conv_transpose,
+        "np.flip(w, tuple(range(2, w.ndim)))",
+        "w",
+    ),
     Fault(
         "Gelu", "the cube is two float32 products", activations.gelu, "v.power(3)", "(v * v * v)"
     ),
