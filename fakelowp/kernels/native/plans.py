@@ -46,6 +46,7 @@ class Plan:
                 _inline_numbers(call)
                 _note_rounded_constants(call)
         calls = fused(tape.calls, made)
+        tape.clear()
 
         buffers = dict.fromkeys(x.buffer for call in calls for x in (*call.inputs, *call.outputs))
         constants = [buffer for buffer in buffers if buffer.constant is not None]
