@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import cache, wraps
 from inspect import isfunction
 from typing import Any, Literal
 
@@ -24,6 +24,11 @@ _c: Any = _C
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def direct_call(op: OpOverload) -> Callable[..., Any]:
+    call: Callable[..., Any] = op._op if op.namespace == "aten" else op
+    return call
 
 
 def core_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -79,6 +84,18 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyp
         super().__init_subclass__()  # type: ignore[no-untyped-call]
 
 
+class LeanDispatchMode(DispatchMode):
+    """Without the two wrappers that hide each call from Dynamo, which take longer than a view does.
+
+    Dynamo compiles nothing in any case while such a mode is entered, unless the mode says
+    `ignore_compile_internals`. A subclass that says so gets the wrappers back.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return cls.ignore_compile_internals()
+
+
 def active_modes() -> list[Any]:
     return [_c._get_dispatch_stack_at(i) for i in range(_c._len_torch_dispatch_stack())]
 
@@ -88,24 +105,26 @@ def push_mode(mode: Any) -> None:
     _c._push_on_torch_dispatch_stack(mode)
 
 
-@contextmanager
-def without_modes(kind: type) -> Iterator[None]:
-    """Takes the modes of this kind off the stack, and leaves those of others on it."""
+def pop_mode() -> None:
+    _c._pop_torch_dispatch_stack(None)
+
+
+def call_without_modes(kind: type, function: Callable[..., Any], *args: Any) -> Any:
+    """With the modes of this kind off the stack, and those of others on it."""
+    if not _c._len_torch_dispatch_stack():
+        return function(*args)
     modes = [mode for mode in active_modes() if not mode.is_infra_mode()]
-    if not any(isinstance(mode, kind) for mode in modes):
-        yield
-        return
     others = [mode for mode in modes if not isinstance(mode, kind)]
     _replace_modes(modes, others)
     try:
-        yield
+        return function(*args)
     finally:
         _replace_modes(others, modes)
 
 
 def _replace_modes(old: Sequence[Any], new: Sequence[Any]) -> None:
     for _ in old:
-        _c._pop_torch_dispatch_stack(None)
+        pop_mode()
     for mode in new:
         push_mode(mode)
 
@@ -163,13 +182,39 @@ def has_cpu_kernel(op: Any) -> bool:
     return has_kernel(op.name(), "CPU")
 
 
+@cache
+def generic_key(op: Any) -> Any:
+    """That of an ATen operator's kernel for all devices, if it has one."""
+    names = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    found = (name for name in names if op.namespace == "aten" and has_kernel(op.name(), name))
+    return next((getattr(_c.DispatchKey, name) for name in found), None)
+
+
 def has_generic_kernel_only(op: Any) -> bool:
-    generic = op.namespace == "aten" and has_kernel(op.name(), "CompositeExplicitAutograd")
-    return generic and not has_cpu_kernel(op)
+    return generic_key(op) is not None and not has_cpu_kernel(op)
 
 
 def run_generic_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return op._op_dk(_c.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    return op._op_dk(generic_key(op), *args, **kwargs)
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    base = x._base
+    return x if base is None else base
+
+
+def version_of(x: torch.Tensor) -> int | None:
+    return None if x.is_inference() else x._version
+
+
+def is_in_backward() -> bool:
+    return bool(_c._current_graph_task_id() >= 0)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it at the end of the backward pass that is running."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
 
 
 def in_forward_ad_or_functorch() -> bool:
@@ -188,7 +233,7 @@ def newest_gradient_node() -> int:
 
 def gradient_nodes(x: torch.Tensor) -> list[Any]:
     """Where an operator has written into a view, its gradient is that of the base."""
-    owner = x if x._base is None else x._base
+    owner = base_of(x)
     return [] if owner.grad_fn is None else [owner.grad_fn]
 
 
@@ -230,6 +275,13 @@ class TracedFrame:
         install_guard(self._owner_source().make_guard(GuardBuilder.ID_MATCH))
 
 
+def keeping_operators_whole() -> AbstractContextManager[Any]:
+    """Dynamo would take `addcdiv` and the like apart, into steps that each round."""
+    config: Any = torch._dynamo.config
+    patch: AbstractContextManager[Any] = config.patch(enable_dynamo_decompositions=False)
+    return patch
+
+
 def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]]) -> None:
     """Each `torch.compile(f, backend=backend, **settings)` asks `prepare(**settings)` for a context
     in which to call `f`. PyTorch has no such hook, so this wraps what makes compiled functions.
@@ -259,14 +311,23 @@ def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]
 
 def numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
     """A kernel may pass a number on as a tensor, which reaches a mode as a number again."""
-    if _c._should_allow_numbers_as_tensors(op.__name__.partition(".")[0]):
+    positions = _tensor_positions(op)
+    if not any(isinstance(x, (int, float)) for x in args[: max(positions, default=-1) + 1]):
         return args
     return [
         torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu")
-        if isinstance(x, int | float) and isinstance(argument.type, torch.TensorType)
+        if isinstance(x, (int, float)) and position in positions
         else x
-        for x, argument in zip(args, schema(op).arguments, strict=False)
+        for position, x in enumerate(args)
     ]
+
+
+@cache
+def _tensor_positions(op: OpOverload) -> list[int]:
+    if _c._should_allow_numbers_as_tensors(op.__name__.partition(".")[0]):
+        return []
+    arguments = enumerate(schema(op).arguments)
+    return [i for i, argument in arguments if isinstance(argument.type, torch.TensorType)]
 
 
 def register_device(name: str, module: Any, guard_type: Callable[[], Any]) -> None:

@@ -12,6 +12,7 @@ from fakelowp._types import Array
 from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Spec
 
+HALVES = torch.float16, torch.bfloat16
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -54,6 +55,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Dense, and of a dtype that the operators take."""
     special = tensor.is_complex() or tensor.is_quantized or tensor.is_nested
     return tensor.layout == torch.strided and not special
+
+
+def has_floats(values: Sequence[Any]) -> bool:
+    tensors = (x for x in values if isinstance(x, torch.Tensor))
+    return any(x.is_floating_point() or x.is_complex() for x in tensors)
 
 
 def as_array(x: torch.Tensor) -> Array:

@@ -11,7 +11,8 @@ from torch import Tensor
 from fakelowp.torch._private import core_decompositions, decompositions_of
 from fakelowp.torch.aten.overloads import moves_data, only_draws, written_arguments
 from fakelowp.torch.aten.table import lowering_of
-from fakelowp.torch.aten.whole_kernels import FORMULAS, attention_backward
+from fakelowp.torch.aten.whole.attention import attention_backward
+from fakelowp.torch.aten.whole.definition import FORMULAS
 
 aten = torch.ops.aten
 

@@ -18,8 +18,9 @@ from fakelowp.torch.aten.decompositions import before_translation
 from fakelowp.torch.compile.between_graphs import BetweenGraphs
 from fakelowp.torch.compile.module_paths import resolve_module_paths
 from fakelowp.torch.compile.plans import Plan, Settings
+from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.mode import EmulatingMode, replacing_composites
-from fakelowp.torch.tensors import is_plain
+from fakelowp.torch.tensors import HALVES, is_plain
 
 _DEFAULTS: dict[str, Any] = {
     "profile": DEFAULT_PROFILE,
@@ -28,7 +29,6 @@ _DEFAULTS: dict[str, Any] = {
     "strict": False,
 }
 _SHAPES_KEPT = 32
-_HALVES = torch.float16, torch.bfloat16
 
 
 def backend(
@@ -43,14 +43,15 @@ def backend(
     resolve_module_paths(module, any(select.may_name_modules for select in selects))
     # The backward graph follows the forward one, even where it has no 16-bit tensor itself.
     settled = [settings]
+    callers: list[Emulation] = []
 
     def forward(graph: GraphModule, examples: Sequence[Any]) -> Any:
-        halves = (getattr(x, "dtype", None) in _HALVES for x in _described(graph))
+        halves = (getattr(x, "dtype", None) in HALVES for x in _described(graph))
         settled[0] = settings._replace(profile=settings.profile.for_graph(any(halves)))
-        return _compile("forward", settled[0], graph)
+        return _compile("forward", settled[0], graph, callers)
 
     def backward(graph: GraphModule, examples: Sequence[Any]) -> Any:
-        return _compile("backward", settled[0], graph)
+        return _compile("backward", settled[0], graph, callers)
 
     compiler = _private.aot_backend(
         fw_compiler=forward, bw_compiler=backward, decompositions=before_translation()
@@ -91,8 +92,14 @@ def _has_symbols(x: Any) -> bool:
     return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)
 
 
-def _compile(phase: Phase, settings: Settings, module: GraphModule) -> Any:
-    """Plans are made on the first call, since tensors are fake now."""
+def _compile(
+    phase: Phase, settings: Settings, module: GraphModule, callers: list[Emulation]
+) -> Any:
+    """Plans are made on the first call, since tensors are fake now.
+
+    `callers` holds the compiled function that ran the graph last, which has returned by the time
+    that the backward graph runs.
+    """
     is_dynamic = any(map(_has_symbols, _described(module)))
     plans: dict[tuple[Any, ...], Plan] = {}
 
@@ -109,13 +116,18 @@ def _compile(phase: Phase, settings: Settings, module: GraphModule) -> Any:
             plans[key] = Plan(phase, settings, graph)
         return plans[key], tensors
 
+    def run_plan(inputs: Sequence[Any]) -> Any:
+        plan, given = planned(inputs)
+        for emulation in callers:
+            emulation.note_emulated(0, plan.matched)
+            if phase == "backward" and emulation.has_unreported and _private.is_in_backward():
+                _private.after_backward(emulation.report_unmatched)
+        return plan(given)
+
     def run(*inputs: Any) -> Any:
-        callers = [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]
-        with _private.without_modes(EmulatingMode):
-            plan, given = planned(inputs)
-            for mode in callers[-1:]:
-                mode.dispatcher.emulation.note_emulated(0, plan.matched)
-            return plan(given)
+        if modes := [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]:
+            callers[:] = [modes[-1].dispatcher.emulation]
+        return _private.call_without_modes(EmulatingMode, run_plan, inputs)
 
     return _private.boxed(run)
 

@@ -22,6 +22,17 @@ from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.mode import EmulatingMode, emulating
 
 
+class _InBackward(EmulatingMode):
+    """A compiled function may call `backward` itself, and Dynamo must not compile this mode."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
 class BetweenGraphs(EmulatingMode):
     """One per compiled function."""
 
@@ -41,7 +52,7 @@ class BetweenGraphs(EmulatingMode):
     def during_a_call(self) -> Iterator[None]:
         emulation = self.dispatcher.emulation
         try:
-            with emulating(self):
+            with _private.keeping_operators_whole(), emulating(self):
                 yield
         finally:
             self._follow_gradients()
@@ -54,8 +65,10 @@ class BetweenGraphs(EmulatingMode):
         self._follow_gradients()
         if not is_built_in(self._backend) and not moves_data(op):
             reason = f"it is in no graph, so {self._backend.name!r} does not get it"
-            with _private.without_modes(EmulatingMode):
-                return self.dispatcher.on_host(op, args, kwargs or {}, reason)
+            on_host = self.dispatcher.on_host
+            return _private.call_without_modes(
+                EmulatingMode, on_host, op, args, kwargs or {}, reason
+            )
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if torch.is_grad_enabled() and not op.is_view:
             self._latest = [y for y in _private.tree_leaves(result) if isinstance(y, torch.Tensor)]
@@ -66,4 +79,4 @@ class BetweenGraphs(EmulatingMode):
         latest, self._latest = self._latest, []
         for y in latest:
             for node in _private.gradient_nodes(y):
-                node.register_prehook(lambda _: _private.push_mode(EmulatingMode(self.dispatcher)))
+                node.register_prehook(lambda _: _private.push_mode(_InBackward(self.dispatcher)))

@@ -93,6 +93,10 @@ class Emulation:
                 )
             )
 
+    @property
+    def has_unreported(self) -> bool:
+        return not (self._matched | self._reported).issuperset(self.profile.rules)
+
     def report_unmatched(self, backward_too: bool = True) -> None:
         rules = [
             rule

@@ -12,37 +12,48 @@ from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.kernels import get_kernels
 from fakelowp.torch import _private
-from fakelowp.torch.aten.overloads import moves_data
-from fakelowp.torch.aten.whole_kernels import whole_kernels
+from fakelowp.torch.aten.whole.replacements import whole_kernels
 from fakelowp.torch.eager.device.memory import DEVICE
-from fakelowp.torch.eager.dispatch import Dispatcher, tensors_among
+from fakelowp.torch.eager.dispatch import Dispatcher
 from fakelowp.torch.eager.emulation import Emulation
+from fakelowp.torch.eager.planning.weights import packed_weights
+from fakelowp.torch.eager.routes import Args, Kwargs, Route, Routing, routing_of, tensors_among
 
 _NOT_COMPUTING = "meta", DEVICE  # The device has an arithmetic of its own.
 
 
-class EmulatingMode(_private.DispatchMode):
+class EmulatingMode(_private.LeanDispatchMode):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self.dispatcher = dispatcher
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in (Tensor, Parameter) for kind in types):
-            return NotImplemented  # A subclass goes first, and its own operators come here.
-        kwargs = kwargs or {}
-        with _private.without_modes(EmulatingMode):  # Of nested blocks, the innermost decides.
-            elsewhere = next((x for x in tensors_among(args, kwargs) if not x.is_cpu), None)
-            if elsewhere is None:
-                return self.dispatcher.run(op, args, kwargs)
-            if elsewhere.device.type in _NOT_COMPUTING or moves_data(op):
-                return op(*args, **kwargs)
-            return self.dispatcher.on_host(op, args, kwargs, f"it is on {elsewhere.device}")
+        for kind in types:
+            if kind is not Tensor and kind is not Parameter:
+                return NotImplemented  # A subclass goes first, and its own operators come here.
+        routing, kwargs = routing_of(op), kwargs or {}
+        if routing.route is Route.VIEW and not self.dispatcher.places:  # Half of a model's calls.
+            return routing.call(*args, **kwargs)
+        # Of nested blocks, the innermost decides.
+        return _private.call_without_modes(EmulatingMode, self._run, routing, args, kwargs)
+
+    def _run(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
+        for x in tensors_among(args, kwargs):
+            if not x.is_cpu:
+                if x.device.type in _NOT_COMPUTING or routing.moves:
+                    return routing.call(*args, **kwargs)
+                return self.dispatcher.on_host(routing.op, args, kwargs, f"it is on {x.device}")
+        return self.dispatcher.run(routing, args, kwargs)
 
 
 @contextmanager
 def emulating(mode: EmulatingMode) -> Iterator[None]:
-    with whole_kernels(_is_emulating), mode:
-        yield
+    packed_weights.clear()
+    try:
+        with whole_kernels(_is_emulating), mode:
+            yield
+    finally:
+        packed_weights.clear()
 
 
 _tracing: ContextVar[bool] = ContextVar("tracing", default=False)

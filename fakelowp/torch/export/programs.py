@@ -18,7 +18,7 @@ from fakelowp.torch import _private
 from fakelowp.torch.aten.decompositions import before_translation
 from fakelowp.torch.aten.kernels import can_lower
 from fakelowp.torch.aten.translation import translate
-from fakelowp.torch.aten.whole_kernels import REPLACEMENTS, replaced
+from fakelowp.torch.aten.whole.replacements import REPLACEMENTS, replaced
 from fakelowp.torch.tensors import spec_of
 
 

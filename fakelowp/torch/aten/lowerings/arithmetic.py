@@ -93,6 +93,12 @@ def add(c: Call, a: Value, b: Any, alpha: float = 1) -> Value:
     return _same_meaning(op_type, c, a, b if alpha == 1 else multiply(c, b, alpha))
 
 
+@lowering("addcmul", "addcdiv", in_steps="always")
+def add_scaled(c: Call, x: Value, a: Value, b: Value, value: Any = 1) -> Value:
+    op_type = "Mul" if "mul" in c.target.__name__ else "Div"
+    return add(c, x, _same_meaning(op_type, c, a if value == 1 else multiply(c, a, value), b))
+
+
 @lowering("div.Tensor_mode", "div.Scalar_mode", in_steps="always")
 @lowering("div", in_steps="scalars")
 def divide(c: Call, a: Value, b: Any, rounding_mode: str | None = None) -> Value:

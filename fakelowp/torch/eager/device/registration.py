@@ -20,22 +20,21 @@ from fakelowp.torch.aten.overloads import (
     moves_data,
     out_names,
     overload_named,
-    written_arguments,
 )
 from fakelowp.torch.aten.table import base_name
-from fakelowp.torch.aten.whole_kernels import FORMULAS, REPLACEMENTS, replaced
+from fakelowp.torch.aten.whole.definition import FORMULAS
+from fakelowp.torch.aten.whole.replacements import REPLACEMENTS, replaced
+from fakelowp.torch.eager.device import running
 from fakelowp.torch.eager.device.autocast import register_autocast
 from fakelowp.torch.eager.device.memory import (
     DEVICE,
-    as_device,
-    as_host,
-    attach,
     guard_storages,
     on_device,
 )
-from fakelowp.torch.eager.dispatch import Dispatcher, tensors_among
+from fakelowp.torch.eager.device.transformer import FAST_PATH
+from fakelowp.torch.eager.dispatch import Dispatcher
 from fakelowp.torch.eager.emulation import Emulation
-from fakelowp.torch.eager.mode import EmulatingMode
+from fakelowp.torch.eager.planning.weights import packed_weights
 
 # They touch only a tensor's description, so the CPU's kernels can take the device tensor itself.
 _METADATA = [
@@ -48,7 +47,6 @@ _SPARSE_METADATA = [
     "_coalesced_", "copy_", "copy_sparse_to_sparse_", "empty.memory_format",
 ]  # fmt: skip
 
-_dispatchers: list[Dispatcher] = []
 _libraries: list[torch.library.Library] = []
 
 
@@ -64,26 +62,30 @@ def enable_device(
     It holds for the whole process; call it again to change the profile. The arguments are those of
     `emulate`.
     """
-    _dispatchers[:] = [Dispatcher(Emulation(profile, strict, keep_fp32), get_kernels(backend))]
+    dispatcher = Dispatcher(Emulation(profile, strict, keep_fp32), get_kernels(backend))
+    earlier, running.current[:] = running.current[:], [dispatcher]
+    packed_weights.clear()
     if not _libraries:
         _private.register_device(DEVICE, _device_module(), _device_type)
         _register_kernels()
         guard_storages()
     # Autograd has no thread for a device that is registered after the first backward pass.
     torch.autograd.set_multithreading_enabled(False)
+    for emulation in (d.emulation for d in earlier if d.places and d.places.has_met_operator):
+        emulation.report_unmatched()
     return torch.device(DEVICE, 0)
 
 
 def device_emulation() -> Emulation:
     """What the device has done since `enable_device` was last called, as `emulate` tells it."""
-    if not _dispatchers:
+    if not running.current:
         raise RuntimeError("the device is not enabled; call enable_device first")
-    return _dispatchers[0].emulation
+    return running.current[0].emulation
 
 
 def host_operators() -> dict[str, int]:
     """How often each operator ran without emulation, since `enable_device` was last called."""
-    return dict(device_emulation().host) if _dispatchers else {}
+    return dict(device_emulation().host) if running.current else {}
 
 
 def _device_type() -> Any:
@@ -115,52 +117,6 @@ def _device_module() -> Any:
     )
 
 
-def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """The operator runs on host tensors that share the device tensors' memory."""
-    tensors = [x for x in tensors_among(args, kwargs) if on_device(x)]
-    hosts = {id(x): as_host(x) for x in tensors}
-
-    def to_host(x: Any) -> Any:
-        if isinstance(x, torch.device) and x.type == DEVICE:
-            return torch.device("cpu")
-        return hosts.get(id(x), x)
-
-    with _private.without_modes(EmulatingMode):
-        result = _dispatchers[0].run(op, *_private.tree_map(to_host, (args, kwargs)))
-
-    originals = {id(hosts[id(x)]): x for x in tensors}
-    for x in tensors if written_arguments(op) else ():
-        _follow(x, hosts[id(x)])
-    storages = {
-        hosts[id(x)].untyped_storage().data_ptr(): x.untyped_storage()
-        for x in tensors
-        if op.is_view and not x.is_sparse
-    }
-    leaves_device = getattr(kwargs.get("device"), "type", DEVICE) != DEVICE
-
-    def to_device(y: torch.Tensor) -> Any:
-        if id(y) in originals or leaves_device or any(y is x for x in args):
-            return originals.get(id(y), y)
-        return as_device(y, None if y.is_sparse else storages.get(y.untyped_storage().data_ptr()))
-
-    return _private.tree_map_only(torch.Tensor, to_device, result)
-
-
-def _follow(x: torch.Tensor, host: torch.Tensor) -> None:
-    """After the host's tensor may have been resized."""
-    if x.is_sparse:
-        torch.ops.aten.copy_sparse_to_sparse_(x, as_device(host))
-    elif (x.shape, x.stride(), x.data_ptr()) != (host.shape, host.stride(), host.data_ptr()):
-        attach(x, host)
-
-
-def _copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    with _private.without_modes(EmulatingMode):
-        pair = [as_host(x) if on_device(x) else x for x in (target, source)]
-        _dispatchers[0].run(torch.ops.aten.copy_.default, pair, {})
-    return target
-
-
 def _can_swap_data(x: torch.Tensor, y: torch.Tensor) -> bool:
     """`Module.to` then keeps each Parameter and gives it new data, as it does for CUDA. So tied
     weights stay tied, and an optimizer keeps its parameters."""
@@ -177,10 +133,13 @@ def _register_kernels() -> None:
         ("PrivateUse1", _METADATA, "CPU"),
         ("SparsePrivateUse1", _SPARSE_METADATA, "SparseCPU"),
     ):
-        fallbacks.fallback(_run, key)
+        fallbacks.fallback(running.run, key)
         for name in names:
             kernels.impl(name, partial(_private.redispatch, overload_named(name), host_key), key)
-    kernels.impl("_copy_from", _copy, "PrivateUse1")
+    kernels.impl("_copy_from", running.copy, "PrivateUse1")
+    kernels.impl("_efficientzerotensor", running.zeros, "PrivateUse1")
+    for op, kernel in FAST_PATH.items():
+        kernels.impl(op, kernel, "PrivateUse1")
     for key in "Conjugate", "Negative":  # Their fallbacks copy first, and so would never end.
         kernels.impl("_copy_from", torch.library.fallthrough_kernel, key)
     for key in "PrivateUse1", "AutogradPrivateUse1":
@@ -188,9 +147,9 @@ def _register_kernels() -> None:
         for op in REPLACEMENTS:
             kernels.impl(op, partial(replaced, op), key)
     for op in FORMULAS:
-        ours.impl(op, partial(_run, op), "PrivateUse1")
+        ours.impl(op, partial(running.run, op), "PrivateUse1")
     for op in filter(_would_be_split, _aten_operators()):
-        kernels.impl(op, partial(_run, op), "PrivateUse1")
+        kernels.impl(op, partial(running.run, op), "PrivateUse1")
     register_autocast(fallbacks, kernels)
 
 
@@ -202,9 +161,10 @@ def _aten_operators() -> Iterator[Any]:
 
 def _would_be_split(op: Any) -> bool:
     """Whether PyTorch would take it apart in its own way, before the fallback sees it."""
-    kinds = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
-    if not any(_private.has_kernel(op.name(), kind) for kind in kinds):
-        return False
+    if _private.generic_key(op) is None:
+        # Such as mish_backward, which has a kernel on the CPU and a formula for other devices.
+        has_both = _private.is_composite(op) and _private.has_cpu_kernel(op)
+        return has_both and can_lower(op) and not moves_data(op)
     if op is torch.ops.aten._to_copy.default or base_name(op) in (
         "masked_fill",
         "full",

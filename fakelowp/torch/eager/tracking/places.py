@@ -1,33 +1,65 @@
 """The module and the pass that an eager operator belongs to."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch.nn import Module
 
-from fakelowp.arithmetic.selectors import Phase
+from fakelowp.arithmetic.rules import Rule
+from fakelowp.arithmetic.selectors import NodeLabels, Phase, Select
 from fakelowp.torch import _private
 from fakelowp.torch.modules import frames, path_of, running_modules
 
 _CHANGES_KEPT = 1 << 18
 
 
+class Place(NamedTuple):
+    module: str
+    phase: Phase
+
+
+ANYWHERE = Place("", "forward")
+
+
 class Places:
     """A gradient belongs to the module of its forward operator. Autograd numbers its nodes as it
     makes them, so it is enough to note the numbers at which the module changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.has_met_operator = self.has_met_module = self.has_met_backward = False
+        wheres = [rule.where for rule in rules]
+        self._selects = [Select(module=p) for w in wheres for p in (w.any, w.module) if p]
+        self._stand_ins: dict[str, str] = {}
+        self._first_paths: dict[tuple[bool, ...], str] = {}
         self._numbers: list[int] = []
         self._paths: list[str] = []
         self._newest = _private.newest_gradient_node()
         # A checkpoint runs a part of the model again, without the rest on the stack.
         self._last_paths: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
 
-    def current(self) -> tuple[str, Phase]:
+    def current(self) -> Place:
+        """Of modules that no rule tells apart, the first stands for all, so they share plans."""
+        path, phase = self._exactly()
+        self.has_met_operator = True
+        if path not in self._stand_ins:
+            verdicts = tuple(select.matches(NodeLabels(module=path)) for select in self._selects)
+            self._stand_ins[path] = path and self._first_paths.setdefault(verdicts, path)
+        return Place(self._stand_ins[path], phase)
+
+    def note_gradient(self) -> None:
+        """For an operator that does not round, but whose gradient may."""
+        if _private.newest_gradient_node() > self._newest:
+            self._exactly()
+
+    def _exactly(self) -> tuple[str, Phase]:
         number = _private.running_gradient_node()
         if number is not None and not _is_recomputing():
+            self.has_met_backward = True
             return self._path_at(number), "backward"
         modules = running_modules()
+        self.has_met_module |= bool(modules)
         if number is not None:
             known = (self._last_paths[module] for module in modules if module in self._last_paths)
             path = next(known, self._path_at(number))

@@ -1,6 +1,6 @@
-"""Operators that eager code uses and a graph does not have in the same form."""
+"""Numbers that eager code fills a tensor with, under a profile that rounds float32."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,34 +9,9 @@ from torch import Tensor
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.torch._private import OpOverload
 from fakelowp.torch.aten.table import base_name
-from fakelowp.torch.modules import frames
-
-aten = torch.ops.aten
 
 # Their last arguments are values that they put into a tensor.
 _FILLS = {"full": 1, "full_like": 1, "new_full": 2, "masked_fill": 2, "where": 1}
-
-
-def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """GradScaler's kernel."""
-    for gradient in gradients:
-        if not gradient.isfinite().all():
-            found_inf.fill_(1)
-        gradient.mul_(inverse_scale.reshape(()))
-
-
-TRAINING_SPLITS: dict[Any, Callable[..., Any]] = {
-    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
-}
-
-
-def is_bookkeeping(tensors: Sequence[Tensor]) -> bool:
-    """Whether these are an optimizer's count of steps, or GradScaler's scale. Casting a model
-    leaves those in float32: in bf16, the count would stall at 256."""
-    if any(x.ndim or x.requires_grad for x in tensors):
-        return False
-    modules = (frame.f_globals.get("__name__", "") for frame in frames())
-    return any(name.startswith(("torch.optim.", "torch.amp.grad_scaler")) for name in modules)
 
 
 def saturating_fills(

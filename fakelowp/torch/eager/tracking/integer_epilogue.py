@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from fakelowp.torch.aten.table import base_name
 from fakelowp.torch.aten.work import is_product
-from fakelowp.torch.eager.shadows import Shadows
+from fakelowp.torch.eager.tracking.shadows import Shadows
 
 _SCALINGS = torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor
 _KEEPS_THE_SUM = "_to_copy", "clone", "add", "sub"

@@ -1,0 +1,1 @@
+"""Compiled graphs for single operators, and what makes running them again cheap."""

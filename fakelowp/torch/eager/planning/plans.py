@@ -1,0 +1,166 @@
+"""One eager operator as a compiled graph, which serves for every call with the same signature.
+
+It is recorded and compiled just as under torch.compile, so the two give the same bits.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from fakelowp._types import Array
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.rules import Rule
+from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.graph.builders import Recorder, Spec
+from fakelowp.graph.nodes import declares_16_bits
+from fakelowp.graph.passes.selection import profile_for, unmatched
+from fakelowp.graph.runtime.compiler import compile_nodes
+from fakelowp.kernels.protocol import Kernels
+from fakelowp.ops.core.context import Context
+from fakelowp.torch._private import OpOverload, tree_map
+from fakelowp.torch.aten.kernels import FLOAT32_LIMIT
+from fakelowp.torch.aten.table import Number, base_name
+from fakelowp.torch.aten.translation import record
+from fakelowp.torch.aten.work import multiply_adds
+from fakelowp.torch.eager.planning.layouts import Layout
+from fakelowp.torch.eager.planning.weights import SMALLEST_PACKED, Packing, packed_weights
+from fakelowp.torch.eager.routes import Args, Kwargs
+from fakelowp.torch.eager.tracking.shadows import Shadows
+from fakelowp.torch.tensors import (
+    HALVES,
+    as_array,
+    as_tensor,
+    numpy_dtype,
+    results_of,
+    spec_of,
+)
+
+Feed: TypeAlias = Tensor | float
+
+# Their lowerings never look at the value of a Python float.
+_TAKE_NUMBERS = {"add", "addcdiv", "addcmul", "div", "mul", "sub"}
+# The position of the right operand among the feeds.
+_WEIGHTS_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
+
+
+def takes_numbers(op: OpOverload) -> bool:
+    """Whether Python floats are fed on each run: an optimizer's are new with every step."""
+    return base_name(op) in _TAKE_NUMBERS
+
+
+def is_fed(x: Any) -> bool:
+    """The limit itself may saturate, and so has to be a constant."""
+    return type(x) is float and abs(x) < FLOAT32_LIMIT
+
+
+class Plan:
+    """`example` is what PyTorch returns, and `shadowed` whether any input has a shadow.
+
+    Raises Unsupported if the call cannot be emulated.
+    """
+
+    def __init__(
+        self,
+        op: OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+        example: Any,
+        labels: NodeLabels,
+        profile: Profile,
+        kernels: Kernels,
+        shadowed: bool,
+    ) -> None:
+        self._inputs: list[tuple[str, Layout | None]] = []
+        self._weights: tuple[int, Packing] | None = None
+        self.work = multiply_adds(op, args, example)
+        graph = self._recorded(op, args, kwargs, example, labels)
+
+        self.has_16_bits = declares_16_bits(graph)
+        self.matched: set[Rule] = set(profile.rules) - set(unmatched(profile.rules, graph))
+        profile = profile.for_graph(self.has_16_bits)
+        widens = bool(profile.rules) and any(profile_for(node, profile).widens for node in graph)
+        self._shadowed = shadowed
+        self._program = compile_nodes(
+            graph, graph.outputs, kernels, profile, open_edges=shadowed or widens
+        )
+
+        position = _WEIGHTS_AT.get(op)
+        if position and args[position].numel() >= SMALLEST_PACKED and not (shadowed or widens):
+            weights, product = args[position], graph.node(0)
+            numerics = profile_for(product, profile).resolve(dtypes=[numpy_dtype(weights.dtype)])
+            # A packed matrix cannot be cut into pieces of k.
+            if not numerics.cuts_k and numerics.operators == "general":
+                self._weights = position, Packing(Context(kernels, numerics), weights)
+
+    def _recorded(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, example: Any, labels: NodeLabels
+    ) -> ir.Graph:
+        """Its outputs are the results at `_computed`, and then the tensors at `_updated`."""
+        recorder, results = Recorder(typed=True), results_of(example)
+        recorder.scope = op.__name__
+        is_double = any(spec and spec.dtype == np.float64 for spec in results.specs)
+        self._number_dtype = np.dtype(np.float64 if is_double else np.float32)
+
+        def symbolic(x: Any) -> Any:
+            is_tensor = isinstance(x, Tensor)
+            if not is_tensor and not (takes_numbers(op) and is_fed(x)):
+                return x
+            spec = spec_of(x) if is_tensor else Spec(self._number_dtype, ())
+            symbol = recorder.input(f"x{len(self._inputs)}", spec)
+            self._inputs.append((symbol.name, Layout(x) if is_tensor else None))
+            return symbol if is_tensor else Number(symbol.name, *spec)
+
+        symbols, named_symbols = tree_map(symbolic, (args, kwargs))
+        lowered = record(recorder, labels, op, symbols, named_symbols, results)
+        made = dict(enumerate(lowered.values))
+        self._kind = type(example) if results.several else None
+        self._layouts = [
+            None if y is None else Layout(y) for y in (example if results.several else [example])
+        ]
+        self._computed = [i for i, y in made.items() if y is not None and self._layouts[i]]
+        self._updated = list(lowered.updates)
+        outputs = [*(made[i] for i in self._computed), *lowered.updates.values()]
+        model = recorder.finish("eager", {f"y{i}": y for i, y in enumerate(outputs)})
+        return ir.from_proto(model).graph
+
+    def run(self, feeds: Sequence[Any], shadows: Shadows | None) -> Any:
+        """What the operator returns."""
+        values: dict[str, Any] = {}
+        for (name, layout), x in zip(self._inputs, feeds, strict=True):
+            if layout is None:
+                values[name] = np.array(x, self._number_dtype)
+            elif self._shadowed and shadows and (shadow := shadows.get(x)) is not None:
+                values[name] = as_array(shadow)
+            else:
+                values[name] = layout.array(x)
+        if self._weights:
+            position, packing = self._weights
+            name, _ = self._inputs[position]
+            values[name] = packed_weights.operand(feeds[position], values[name], packing)
+
+        arrays = self._program.views(values)
+
+        # PyTorch allocates the results: one on NumPy's memory could never be resized.
+        results: list[Any] = [layout and layout.empty() for layout in self._layouts]
+        for i, array in zip(self._computed, arrays, strict=False):
+            _fill(results[i], self._layouts[i], array, shadows)
+        for i, array in zip(self._updated, arrays[len(self._computed) :], strict=True):
+            _fill(feeds[i], self._inputs[i][1], array, shadows)
+            if shadows and array.dtype != np.float32:
+                shadows.refresh(feeds[i])
+        return self._kind(results) if self._kind else results[0]
+
+
+def _fill(target: Tensor, layout: Any, array: Array, shadows: Shadows | None) -> None:
+    if layout.is_empty:
+        return
+    if array.dtype == layout.array_dtype:
+        layout.array(target)[...] = array
+        return
+    target.copy_(values := as_tensor(array))
+    if shadows is not None and target.dtype in HALVES and values.dtype == torch.float32:
+        shadows.set(target, values)
