@@ -9,9 +9,10 @@ import torch
 
 import fakelowp as fl
 from fakelowp.testing import assert_same_bits
-from fakelowp.torch import enable_device, host_operators
+from fakelowp.torch import device_emulation, emulate, enable_device, host_operators
 from fakelowp.torch.testing import assert_relatively_close, random_pair
 
+from support.processes import run_python
 from support.pytorch import FORWARD_ONLY, PROGRAMS, compiled
 
 
@@ -135,3 +136,68 @@ def test_lazy_views_and_storages():
     assert (
         cpu.untyped_storage().to(device="fakelowp").cpu().tolist() == cpu.untyped_storage().tolist()
     )
+
+
+def test_moving_a_module_keeps_its_parameters():
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3, bias=False))
+    weight = model[1].weight = model[0].weight
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.5), weight.detach().clone()
+    model.to("fakelowp")(torch.tensor([0, 1], device="fakelowp")).square().sum().backward()
+    optimizer.step()
+    model.cpu()
+    assert model[0].weight is model[1].weight is weight
+    assert weight.grad.is_cpu
+    assert_same_bits(weight, before - 0.5 * weight.grad)
+
+
+def test_numbers_and_zeros_that_pytorch_makes_itself():
+    enable_device("fp32")
+    x = torch.tensor([1.0, -2], device="fakelowp", requires_grad=True)
+    assert x.copysign(-3.0).tolist() == [-1, -2]
+    assert torch.autograd.grad(x.sgn().sum(), x)[0].tolist() == [0, 0]
+
+
+def test_rules_that_selected_nothing_are_named_when_the_profile_changes():
+    enable_device("h100", keep_fp32=["mul", "exp"])
+    torch.ones(2, device="fakelowp") * 2
+    assert device_emulation().unmatched_rules == ("exp",)
+    with pytest.warns(fl.UnmatchedRuleWarning, match="'exp'"):
+        enable_device()
+
+
+def test_the_device_keeps_its_arithmetic_inside_emulate():
+    x = torch.tensor([2049.0])
+    with emulate("bf16-acc32"):
+        assert [(y + 8).item() for y in (x, x.to("fakelowp"))] == [2048, 2057]
+
+
+WORK_ON_THE_CPU = """
+    import io, warnings, torch, fakelowp.torch
+    from torch.utils.checkpoint import checkpoint
+
+    def work():
+        torch.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        (x,) = torch.utils.data.DataLoader(torch.randn(2, 3, 8), 2, pin_memory=True)
+        for reentrant in False, True:
+            with torch.random.fork_rng(), torch.autocast("cpu"):
+                y = checkpoint(layer, x.requires_grad_(), use_reentrant=reentrant)
+            y.square().sum().backward()
+            torch.optim.AdamW(layer.parameters(), fused=reentrant).step()
+        torch.save(layer.state_dict(), file := io.BytesIO())
+        layer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        with torch.no_grad():
+            y = torch.compile(lambda y: y * 3, backend="aot_eager")(layer.eval()(x))
+        return y.tolist(), torch.accelerator.is_available(), torch.get_default_device()
+
+    warnings.simplefilter("ignore")
+    before = work()
+    fakelowp.torch.enable_device("bf16-acc32")
+    x = torch.ones(1, device="fakelowp", requires_grad=True)
+    (x * 257).backward()
+    print(work() == before, x.grad.item())
+"""
+
+
+def test_enabling_it_late_works_and_changes_nothing_on_the_cpu():
+    assert run_python(WORK_ON_THE_CPU) == "True 256.0"

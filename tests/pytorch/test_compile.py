@@ -1,3 +1,7 @@
+import copy
+import pickle
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,11 +9,17 @@ from torch._decomp import decompositions
 
 import fakelowp as fl
 from fakelowp.testing import assert_same_bits
-from fakelowp.torch import compiled_graphs, resample
+from fakelowp.torch import compiled_graphs, emulate, resample
 from fakelowp.torch.testing import assert_relatively_close
 
 from support.processes import run_python
-from support.pytorch import FORWARD_ONLY, PROGRAMS, assert_one_onnxifi, compiled
+from support.pytorch import (
+    FORWARD_ONLY,
+    PROGRAMS,
+    assert_all_same_bits,
+    assert_one_onnxifi,
+    compiled,
+)
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
@@ -176,3 +186,53 @@ def test_corners_of_pytorchs_semantics():
     )
     for actual, expected in zip(compiled(program)(*inputs), program(*inputs), strict=True):
         assert_relatively_close(actual, expected, 0)
+
+
+class Recurrent(torch.nn.Module):
+    """Dynamo leaves the LSTM to eager PyTorch."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = torch.nn.LSTM(4, 4), torch.nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
+
+
+def with_graph_breaks(function, **options):
+    return torch.compile(function, backend="fakelowp", options={"strict": True} | options)
+
+
+def test_what_runs_between_graphs_is_emulated_also_when_backward_comes_later():
+    model, x = Recurrent(), torch.randn(3, 2, 4)
+    results = []
+    for wrap, block in (with_graph_breaks, nullcontext), (lambda f, **_: f, emulate):
+        model.zero_grad()
+        with block("h100-bf16"):
+            y = wrap(model, profile="h100-bf16")(x)
+            y.backward(torch.ones_like(y))
+        results.append([y, *(parameter.grad for parameter in model.parameters())])
+    assert_all_same_bits(*results)
+    assert not y.equal(model(x))
+
+
+def test_strict_covers_what_runs_between_graphs():
+    hidden = torch.compiler.disable(torch.lgamma)
+    with pytest.raises(fl.Unsupported, match=r"strict=True.*lgamma"):
+        with_graph_breaks(lambda x: hidden(x + 1))(torch.ones(2))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_compiled_module_can_be_copied(duplicate):
+    model, x = with_graph_breaks(Recurrent(), profile="h100-bf16"), torch.randn(3, 2, 4)
+    expected, twin = model(x), duplicate(model)
+    model.head.weight.data.zero_()
+    assert_same_bits(twin(x), expected)
+
+
+def test_other_backends_are_unaffected():
+    model, x = Recurrent(), torch.randn(3, 2, 4)
+    expected = model(x)
+    assert not with_graph_breaks(model, profile="h100-bf16")(x).equal(expected)
+    assert_same_bits(torch.compile(model, backend="aot_eager")(x), expected)
+    assert torch._dynamo.config.enable_dynamo_decompositions

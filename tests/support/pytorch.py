@@ -1,9 +1,15 @@
 """PyTorch programs that every route must run, and short ways to run them."""
 
+import copy
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fakelowp.torch import compiled_graphs
+from fakelowp.testing import assert_same_bits
+from fakelowp.torch import compiled_graphs, emulate, enable_device
 
 from support.models import op_types
 
@@ -13,6 +19,106 @@ def compiled(function, profile="fp32", dynamic=None, **options):
     return torch.compile(
         function, backend="fakelowp", fullgraph=True, dynamic=dynamic, options=options
     )
+
+
+class Route(NamedTuple):
+    """ "emulate", "compile" or "device"; or "torch", which is PyTorch itself."""
+
+    name: str
+
+    @property
+    def device(self):
+        return "fakelowp" if self.name == "device" else "cpu"
+
+    @contextmanager
+    def using(self, profile, **options):
+        """Yields a function that prepares a function, or a copy of a module, for the route."""
+        options = {"strict": True} | options
+
+        def prepare(f):
+            f = copy.deepcopy(f).to(self.device) if isinstance(f, torch.nn.Module) else f
+            if self.name != "compile":
+                return f
+            torch.compiler.reset()
+            return torch.compile(f, backend="fakelowp", options={"profile": profile} | options)
+
+        if self.name == "device":
+            enable_device(profile, **options)
+        with emulate(profile, **options) if self.name == "emulate" else nullcontext():
+            yield prepare
+
+    def run(self, profile, f, *inputs, named=None, backward=False, **options):
+        """All the tensors that `f` returns, on the CPU. With `backward`, the gradients of its
+        inputs and parameters follow, and then its buffers."""
+
+        def moved(x):
+            return x.detach().to(self.device, copy=True).requires_grad_(x.requires_grad)
+
+        with self.using(profile, **options) as prepare, torch.set_grad_enabled(backward):
+            f, (inputs, named) = prepare(f), tree_map_only(torch.Tensor, moved, (inputs, named))
+            torch.manual_seed(1)
+            results = _tensors_in(f(*inputs, **named or {}))
+            if backward:
+                module = f if isinstance(f, torch.nn.Module) else torch.nn.Module()
+                ends = [y for y in results if y.requires_grad]
+                starts = [
+                    x for x in (*_tensors_in(inputs), *module.parameters()) if x.requires_grad
+                ]
+                seeds = [torch.randn(y.shape, dtype=y.dtype).to(y.device) for y in ends]
+                torch.autograd.backward(ends, seeds)
+                results += [*(x.grad for x in starts), *module.buffers()]
+            return [y.detach().cpu() for y in results]
+
+
+EMULATE, TORCH = Route("emulate"), Route("torch")
+
+
+def _tensors_in(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def assert_all_same_bits(actual, expected):
+    assert [(y.dtype, y.shape) for y in actual] == [(y.dtype, y.shape) for y in expected]
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_same_bits(ours, theirs)
+
+
+def differ(these, those):
+    return not all(a.equal(b) for a, b in zip(these, those, strict=True))
+
+
+def tiny_llama(layers=2):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=layers,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        initializer_range=0.3,
+        tie_word_embeddings=True,
+        use_cache=False,
+        pad_token_id=0,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def tiny_t5():
+    import transformers
+
+    config = transformers.T5Config(
+        vocab_size=32,
+        d_model=16,
+        d_kv=8,
+        d_ff=24,
+        num_layers=1,
+        num_heads=2,
+        decoder_start_token_id=0,
+        use_cache=False,
+    )
+    return transformers.T5ForConditionalGeneration(config).eval()
 
 
 def assert_one_onnxifi():

@@ -1,0 +1,186 @@
+"""One selector language on every route."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fakelowp as fl
+
+from support.pytorch import EMULATE, assert_all_same_bits, differ, tiny_llama, tiny_t5
+
+pytestmark = pytest.mark.filterwarnings("error::fakelowp.UnmatchedRuleWarning")
+
+FINE = 1 + 2.0**-12  # bf16 rounds it to 1.
+
+
+class Scale(nn.Module):
+    """Its result shows whether it was computed in float32."""
+
+    def __init__(self, breaks_graph):
+        super().__init__()
+        self.breaks_graph = breaks_graph
+        self.factors = nn.Parameter(torch.full((1,), FINE))
+
+    def forward(self, x):
+        y = x * self.factors
+        if self.breaks_graph:
+            torch._dynamo.graph_break()
+        return y.clone()
+
+
+class Block(nn.Module):
+    def __init__(self, breaks_graph):
+        super().__init__()
+        self.first, self.second = Scale(breaks_graph), Scale(breaks_graph)
+
+    def forward(self, x):
+        return torch.cat([self.first(x[:1]), self.second(x[1:])])
+
+
+class Model(nn.Module):
+    """Each of four elements passes through one module. All of them run the same code."""
+
+    def __init__(self, style="plain"):
+        super().__init__()
+        self.style = style
+        self.blocks = nn.ModuleList(Block(style == "graph breaks") for _ in range(2))
+
+    def forward(self, *parts):
+        results = []
+        for block, x in zip(self.blocks, parts, strict=True):
+            if "checkpoint" in self.style:
+                results.append(checkpoint(block, x, use_reentrant="reentrant" in self.style))
+            else:
+                results.append(block(x))
+        return torch.cat(results)
+
+
+def in_float32(route, selector, style="plain"):
+    """For each of the four modules, whether its result and its gradient are unrounded."""
+    with route.using("bf16-acc32", keep_fp32=selector) as prepare:
+        model = prepare(Model(style))
+        parts = [torch.ones(2, device=route.device, requires_grad=True) for _ in range(2)]
+        y = model(*parts)
+        # The gradient that a factor gets is this one times 1, and nothing is added to it.
+        y.backward(torch.full_like(y, FINE))
+        found = y.detach().cpu(), torch.cat([p.grad.cpu() for p in model.parameters()])
+    assert all(value in (1, FINE) for values in found for value in values.tolist())
+    return ["".join("x" if value == FINE else "." for value in z.tolist()) for z in found]
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        ([], ["....", "...."]),
+        ("blocks.1", ["..xx", "..xx"]),
+        (["blocks.0.second", "blocks.1.first"], [".xx.", ".xx."]),
+        ("*.first", ["x.x.", "x.x."]),
+        ("mul", ["xxxx", "xxxx"]),
+        ("op=Mul,module=blocks.0,phase=forward", ["xx..", "...."]),
+        (fl.Select(module="*.second", phase="backward"), ["....", ".x.x"]),
+    ],
+    ids=str,
+)
+def test_what_a_selector_selects(route, selector, expected):
+    assert in_float32(route, selector) == expected
+
+
+@pytest.mark.parametrize("style", ["graph breaks", "checkpoint", "reentrant checkpoint"])
+def test_paths_survive(route, style):
+    assert in_float32(route, "blocks.1.first", style) == ["..x.", "..x."]
+
+
+class Norm(nn.Module):
+    def forward(self, x):
+        squares = (x * x).view(2, 2).t().contiguous()
+        return x / torch.cat([squares, squares]).mean().sqrt()
+
+
+@pytest.mark.parametrize(
+    ("keep_fp32", "expected"),
+    [([], 0), ("0", 1), (["mul", "mean", "sqrt"], 1), (["mul", "sqrt"], 0)],
+    ids=str,
+)
+def test_kept_operators_pass_float32_on_in_a_16_bit_model(route, keep_fp32, expected):
+    x = torch.full((4,), 512.0).half()
+    (y,) = route.run("h100", nn.Sequential(Norm()), x, keep_fp32=keep_fp32)
+    assert (y.dtype, y.tolist()) == (torch.float16, [expected] * 4)
+
+
+def test_a_write_replaces_the_float32_value_of_a_kept_operator(route):
+    def program(x):
+        y = x * x
+        y[0] = 4
+        y[1:2].sub_(y[1:2].clamp(max=0)).zero_()
+        return y.sqrt(), y.view(torch.bfloat16).sqrt()
+
+    x = torch.full((3,), 512.0).half()
+    y, other = route.run("h100", program, x, keep_fp32=["mul", "sqrt"], strict=False)
+    assert y.tolist()[:2] == [2, 0]
+    assert other.equal(torch.tensor([4, 0, torch.inf]).half().view(torch.bfloat16).sqrt())
+
+
+def test_a_rule_gives_some_products_another_unit(route):
+    profile = fl.get_profile("h100").with_rules(
+        fl.Rule("op=MatMul,module=1", unit=fl.matrix_unit("h100", "bf16"))
+    )
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(2)))
+    x, (first, second) = torch.randn(3, 64), (layer.weight.detach().T for layer in model)
+    hidden = fl.matmul(x, first, profile="fp32").bfloat16().float()
+    unit = fl.Profile("wide", fl.FP32, fl.matrix_unit("h100", "bf16"))
+    assert_all_same_bits(route.run(profile, model, x), [fl.matmul(hidden, second, profile=unit)])
+
+
+def test_rules_that_select_nothing_are_named_once(route):
+    rule = fl.Rule("op=Conv", name="wide convolutions", storage="fp32")
+    keep_fp32 = ["blocks.0", "blocks.7", "op=exp,phase=backward", "op=mul,phase=backward"]
+    with (
+        warnings.catch_warnings(record=True, action="always") as seen,
+        route.using(fl.get_profile("h100").with_rules(rule), keep_fp32=keep_fp32) as prepare,
+    ):
+        model, x = prepare(Model()), torch.ones(2, device=route.device)
+        for _ in range(2):
+            (y := model(x, x).sum()).backward()
+            y.item()
+    text = " ".join(str(w.message) for w in seen if w.category is fl.UnmatchedRuleWarning)
+    names = "wide convolutions", "blocks.7", "op=exp", "blocks.0", "op=mul"
+    assert [text.count(name) for name in names] == [1, 1, 1, 0, 0]
+
+
+TOKENS = torch.tensor([[3, 9, 27, 17, 19, 25]])
+TRANSFORMERS = {
+    "llama": (tiny_llama, ["model.layers.1.mlp", "*.input_layernorm", "op=mm,phase=backward"]),
+    "t5": (tiny_t5, ["encoder.block.0.layer.1", "decoder.*.EncDecAttention.q"]),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_transformers_models(other_route, name):
+    make, keep_fp32 = TRANSFORMERS[name]
+    model, named = make().half(), {"input_ids": TOKENS, "labels": TOKENS}
+
+    def run(route, keep_fp32):
+        return route.run("h100", model, named=named, backward=True, keep_fp32=keep_fp32)
+
+    expected = run(EMULATE, keep_fp32)
+    assert_all_same_bits(run(other_route, keep_fp32), expected)
+    assert differ(expected, run(EMULATE, ()))
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_generate_and_checkpointing_have_the_same_paths(eager_route, name):
+    make, keep_fp32 = TRANSFORMERS[name]
+    model, named = make().half().train(), {"input_ids": TOKENS, "labels": TOKENS}
+    options = {"named": named, "backward": True, "keep_fp32": keep_fp32}
+    expected = eager_route.run("h100", model, **options)
+    model.gradient_checkpointing_enable()
+    assert_all_same_bits(eager_route.run("h100", model, **options), expected)
+
+    # A selector that `generate` did not meet would warn.
+    with eager_route.using("h100", keep_fp32=keep_fp32[:2]) as prepare:
+        model, tokens = prepare(model.eval()), TOKENS.to(eager_route.device)
+        made = model.generate(tokens, min_new_tokens=2, max_new_tokens=2, use_cache=True).cpu()
+    assert made.shape == (1, 8 if name == "llama" else 3)
