@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from inspect import isfunction
 from typing import Any, Literal
 
@@ -74,6 +74,13 @@ def inlined(module: Any) -> tuple[Callable[..., Any], Any]:
 BACKWARD_ENTRY = "_engine_run_backward"
 
 
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo will compile neither it nor what it calls. This costs nothing per call."""
+    frames = _c._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """PyTorch's, with types."""
 
@@ -82,18 +89,12 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyp
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()  # type: ignore[no-untyped-call]
-
-
-class LeanDispatchMode(DispatchMode):
-    """Without the two wrappers that hide each call from Dynamo, which take longer than a view does.
-
-    Dynamo compiles nothing in any case while such a mode is entered, unless the mode says
-    `ignore_compile_internals`. A subclass that says so gets the wrappers back.
-    """
+        hide_from_dynamo(cls.__torch_dispatch__)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return cls.ignore_compile_internals()
+        """PyTorch's way to hide a mode is two wrappers, which take longer than a view does."""
+        return False
 
 
 def active_modes() -> list[Any]:
@@ -277,15 +278,29 @@ class TracedFrame:
 
 def keeping_operators_whole() -> AbstractContextManager[Any]:
     """Dynamo would take `addcdiv` and the like apart, into steps that each round."""
+    _make_addcdiv_obey()
     config: Any = torch._dynamo.config
     patch: AbstractContextManager[Any] = config.patch(enable_dynamo_decompositions=False)
     return patch
 
 
-def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]]) -> None:
-    """Each `torch.compile(f, backend=backend, **settings)` asks `prepare(**settings)` for a context
-    in which to call `f`. PyTorch has no such hook, so this wraps what makes compiled functions.
-    Those of other backends stay as they are."""
+@cache
+def _make_addcdiv_obey() -> None:
+    """Dynamo's other decompositions look at that setting, but this one does not."""
+    from torch._dynamo import config
+    from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    decompose = handlers[torch.addcdiv]
+    handlers[torch.addcdiv] = lambda *args, **kwargs: (
+        decompose(*args, **kwargs) if config.enable_dynamo_decompositions else None
+    )
+
+
+def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[..., Any]]) -> None:
+    """Each `torch.compile(f, backend=backend, **settings)` asks `prepare(**settings)` for the
+    function that is to call `f`. PyTorch has no such hook, so this wraps what makes compiled
+    functions. Those of other backends stay as they are."""
     from torch._dynamo import eval_frame
 
     context_type: Any = eval_frame.OptimizeContext
@@ -296,12 +311,11 @@ def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]
         # A module or a class comes here again with its methods.
         if getattr(wrapper, "compiler_fn", None) is not backend or not isfunction(compiled):
             return compiled
-        context = prepare(**wrapper.kwargs)  # type: ignore[attr-defined]
+        caller = prepare(**wrapper.kwargs)  # type: ignore[attr-defined]
 
         @wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
-            with context():
-                return compiled(*args, **kwargs)
+            return caller(partial(compiled, *args, **kwargs))
 
         call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]
         return call

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch._decomp import decompositions
 
 import fakelowp as fl
+from fakelowp.errors import Unsupported
 from fakelowp.testing import assert_same_bits
 from fakelowp.torch import compiled_graphs, emulate, resample
 from fakelowp.torch.testing import assert_relatively_close
@@ -218,7 +219,7 @@ def test_what_runs_between_graphs_is_emulated_also_when_backward_comes_later():
 
 def test_strict_covers_what_runs_between_graphs():
     hidden = torch.compiler.disable(torch.lgamma)
-    with pytest.raises(fl.Unsupported, match=r"strict=True.*lgamma"):
+    with pytest.raises(Unsupported, match=r"strict=True.*lgamma"):
         with_graph_breaks(lambda x: hidden(x + 1))(torch.ones(2))
 
 

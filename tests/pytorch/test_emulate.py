@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fakelowp as fl
-from fakelowp.torch import _private, emulate
+from fakelowp.errors import Unsupported
+from fakelowp.torch import _private, compiled_graphs, emulate
 from fakelowp.torch.aten.whole.replacements import REPLACEMENTS
 from fakelowp.torch.eager.planning.weights import packed_weights
 
@@ -161,7 +162,7 @@ def test_what_is_not_emulated_is_counted_with_its_share():
 )
 def test_strict_refuses_before_anything_is_written(escape):
     x = torch.full((2, 2), 3.0)
-    with pytest.raises(fl.Unsupported, match="strict=True"), emulate("h100", strict=True):
+    with pytest.raises(Unsupported, match="strict=True"), emulate("h100", strict=True):
         escape(x)
     assert (x == 3).all()
 
@@ -199,12 +200,13 @@ def test_compiled_functions_inside():
 
     x = torch.tensor([2049.0])
     with emulate("bf16-acc32"):
-        assert torch.compile(add, backend="aot_eager")(x).item() == BF16
+        assert torch.compile(lambda x: x + 8, backend="aot_eager")(x).item() == BF16
         assert (
             torch.compile(add, backend="fakelowp", options={"profile": "fp16-acc32"})(x).item()
             == FP16
         )
         assert compiled(add, "fp16-acc32")(x).item() == FP16
+    assert len(compiled_graphs()) >= 1
     assert torch.compile(add, backend="aot_eager")(x).item() == FP32
 
 

@@ -21,7 +21,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # axes for an operand; or always.
 InSteps = Literal["never", "mixed", "scalars", "always"]
 
-NAMESPACES = "aten", "fakelowp"
+NAMESPACES = "aten", "fakelowp", "prims"
 
 
 class Lowering(NamedTuple):

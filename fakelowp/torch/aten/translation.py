@@ -21,10 +21,17 @@ from fakelowp.torch.aten.kernels import Lowered, lower
 from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.tensors import Results, results_of
 
+# Where autograd adds two gradients, the node has no module, but only the stack trace of the operator
+# whose gradient came last. So torch.compile's traces end in a line with the module's path.
+PATH_IN_TRACE = "  in the module: "
+
 
 def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    return str(list(stack.values())[-1][0]) if stack else ""
+    if stack:
+        return str(list(stack.values())[-1][0])
+    _, found, rest = (node.meta.get("stack_trace") or "").rpartition(PATH_IN_TRACE)
+    return rest.partition("\n")[0] if found else ""
 
 
 def operator_label(target: Any) -> str:

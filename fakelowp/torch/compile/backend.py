@@ -1,7 +1,6 @@
 """The torch.compile backend."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -75,12 +74,13 @@ def _settings(options: Mapping[str, Any] | None = None, mode: str | None = None)
     )
 
 
-def _context_for_calls(**arguments: Any) -> Callable[[], AbstractContextManager[None]]:
+def _caller(**arguments: Any) -> Callable[..., Any]:
     mode = cache(lambda: BetweenGraphs(_settings(**arguments)))
-    return lambda: mode().during_a_call()
+    # Under a mode of `emulate`, Dynamo would give up on the function for good.
+    return lambda function: _private.call_without_modes(EmulatingMode, mode().call, function)
 
 
-_private.around_compiled_calls(backend, _context_for_calls)
+_private.around_compiled_calls(backend, _caller)
 
 
 def _described(module: GraphModule) -> list[Any]:

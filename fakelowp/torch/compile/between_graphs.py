@@ -6,8 +6,7 @@ PyTorch. So each call of a compiled function runs as if under `emulate`, and the
 operators do so later.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,17 +19,6 @@ from fakelowp.torch.compile.plans import CompiledGraph, Settings, add_to_history
 from fakelowp.torch.eager.dispatch import Dispatcher
 from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.mode import EmulatingMode, emulating
-
-
-class _InBackward(EmulatingMode):
-    """A compiled function may call `backward` itself, and Dynamo must not compile this mode."""
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 class BetweenGraphs(EmulatingMode):
@@ -48,18 +36,18 @@ class BetweenGraphs(EmulatingMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    @contextmanager
-    def during_a_call(self) -> Iterator[None]:
+    def call(self, function: Callable[[], Any]) -> Any:
         emulation = self.dispatcher.emulation
         try:
             with _private.keeping_operators_whole(), emulating(self):
-                yield
+                result = function()
         finally:
             self._follow_gradients()
         if emulation.host and not self._report.host:
             add_to_history(self._report)
         self._report.host[:] = emulation.host
         emulation.report_unmatched(backward_too=False)
+        return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._follow_gradients()
@@ -79,4 +67,4 @@ class BetweenGraphs(EmulatingMode):
         latest, self._latest = self._latest, []
         for y in latest:
             for node in _private.gradient_nodes(y):
-                node.register_prehook(lambda _: _private.push_mode(_InBackward(self.dispatcher)))
+                node.register_prehook(lambda _: _private.push_mode(EmulatingMode(self.dispatcher)))

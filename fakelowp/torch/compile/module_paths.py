@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from torch.nn import Module
 
 from fakelowp.torch import _private
+from fakelowp.torch.aten.translation import PATH_IN_TRACE
 from fakelowp.torch.modules import path_of, running_modules
 
 
@@ -21,7 +22,9 @@ def resolve_module_paths(graph: GraphModule, per_instance: bool) -> None:
         frame.guard_on_owner()
 
     # Each entry has a module's id for its key, and the expression for its value, outermost first.
-    stacks = {node: node.meta.get("nn_module_stack") or {} for node in graph.graph.nodes}
+    parts = [part for part in graph.modules() if isinstance(part, GraphModule)]  # Checkpoints too.
+    nodes = [node for part in parts for node in part.graph.nodes]
+    stacks = {node: node.meta.get("nn_module_stack") or {} for node in nodes}
     outermost = {next(iter(stack.values()))[0] for stack in stacks.values() if stack}
     reached = {source: _module_at(frame, source) for source in outermost}
     roots = {id(root): root for root in (*around, *reached.values()) if root is not None}
@@ -31,6 +34,7 @@ def resolve_module_paths(graph: GraphModule, per_instance: bool) -> None:
         inner += [reached[source] for source, _ in list(stack.values())[:1]]
         path = path_of([*(module for module in inner if module is not None), *around])
         node.meta["nn_module_stack"] = {path: (path, Module)}
+        node.meta["stack_trace"] = f"{node.meta.get('stack_trace') or ''}{PATH_IN_TRACE}{path}\n"
 
 
 def _module_at(frame: _private.TracedFrame, source: str) -> Module | None:

@@ -22,7 +22,7 @@ from fakelowp.torch.eager.routes import Args, Kwargs, Route, Routing, routing_of
 _NOT_COMPUTING = "meta", DEVICE  # The device has an arithmetic of its own.
 
 
-class EmulatingMode(_private.LeanDispatchMode):
+class EmulatingMode(_private.DispatchMode):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self.dispatcher = dispatcher

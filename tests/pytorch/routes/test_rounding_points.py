@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fakelowp as fl
+from fakelowp.errors import CastProfileWarning
 
 from support.pytorch import TORCH, assert_all_same_bits
 
@@ -93,7 +94,7 @@ def test_a_cast_profile_follows_a_graph_and_warns_once_without_one(route):
     x = torch.tensor([[300.0, -300, 300, -300]]).half()
     with warnings.catch_warnings(record=True, action="always") as seen:
         (y,) = route.run("h100-fp16", lambda x: guarded_norm(x * 1) * 1, x)
-    messages = [str(w.message) for w in seen if w.category is fl.CastProfileWarning]
+    messages = [str(w.message) for w in seen if w.category is CastProfileWarning]
     if route.name == "compile":
         assert (y.tolist(), messages) == ([[1, -1, 1, -1]], [])
     else:

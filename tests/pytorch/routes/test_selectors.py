@@ -110,6 +110,18 @@ def test_kept_operators_pass_float32_on_in_a_16_bit_model(route, keep_fp32, expe
     assert (y.dtype, y.tolist()) == (torch.float16, [expected] * 4)
 
 
+def test_a_sum_of_gradients_belongs_to_the_module_that_gave_the_last(route):
+    class Twice(nn.Module):
+        def forward(self, x):
+            return x + x * (FINE - 1)
+
+    for keep_fp32, expected in ("1", FINE), ("2", 1):
+        with route.using("bf16-acc32", keep_fp32=keep_fp32) as prepare:
+            x = torch.ones(1, device=route.device, requires_grad=True)
+            prepare(nn.Sequential(nn.Flatten(0), Twice(), nn.ReLU()))(x[None]).backward()
+            assert x.grad.item() == expected
+
+
 def test_a_write_replaces_the_float32_value_of_a_kept_operator(route):
     def program(x):
         y = x * x
@@ -130,7 +142,7 @@ def test_a_rule_gives_some_products_another_unit(route):
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(2)))
     x, (first, second) = torch.randn(3, 64), (layer.weight.detach().T for layer in model)
     hidden = fl.matmul(x, first, profile="fp32").bfloat16().float()
-    unit = fl.Profile("wide", fl.FP32, fl.matrix_unit("h100", "bf16"))
+    unit = fl.Profile("wide", "fp32", fl.matrix_unit("h100", "bf16"))
     assert_all_same_bits(route.run(profile, model, x), [fl.matmul(hidden, second, profile=unit)])
 
 

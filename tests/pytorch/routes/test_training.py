@@ -17,7 +17,10 @@ class LanguageModel(nn.Module):
     def __init__(self):
         super().__init__()
         self.embedding, self.head = nn.Embedding(16, 16), nn.Linear(16, 16, bias=False)
-        self.layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True, norm_first=True)
+        # At ReLU's kink, one last bit would change a gradient, and the runs would drift apart.
+        self.layer = nn.TransformerEncoderLayer(
+            16, 2, 32, 0.0, "gelu", batch_first=True, norm_first=True
+        )
         self.norm = nn.RMSNorm(16)
         self.embedding.weight = self.head.weight
 

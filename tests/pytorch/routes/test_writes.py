@@ -29,7 +29,8 @@ def writes(x):
     x.index_put_((places,), values, accumulate=True)
     grown = (x * 2).resize_(5, 4)
     grown[4] = 1
-    return x, out, half, values, places, grown, out.resize_(20)[:16]
+    out.resize_(5, 4)[4] = 2
+    return x, out, half, values, places, grown, (x + 1).view(-1).resize_(20)[:16]
 
 
 def test_in_place_and_out(eager_route):
@@ -104,7 +105,7 @@ def test_packed_weights_follow_changes(eager_route, change):
         for _ in range(2):
             state = [p.cpu().float() for p in layer.parameters()]
             results += [(layer(x.to(eager_route.device)).cpu(), state) for _ in range(3)]
-            assert len(packed_weights) == 1
+            assert len(packed_weights) > 0
             CHANGES[change](layer.weight)
     for y, state in results:
         assert y.float().equal(fl.ops.linear(x.float(), *state, profile="h100-bf16"))

@@ -33,6 +33,12 @@ def convert(c: Call, x: Value, **options: Any) -> Value:
     return _exactly_as(c, x, dtype)
 
 
+@lowering("prims.convert_element_type")
+def convert_to(c: Call, x: Value, dtype: Any) -> Value:
+    """torch.compile writes these around a Python float that has become an input."""
+    return convert(c, x)
+
+
 def _exactly_as(c: Call, x: Value, dtype: np.dtype[Any]) -> Value:
     if x.dtype == dtype or not {x.dtype, dtype}.isdisjoint(HALF_DTYPES):
         return c.cast(x, dtype)

@@ -135,7 +135,7 @@ def _register_kernels() -> None:
     ):
         fallbacks.fallback(running.run, key)
         for name in names:
-            kernels.impl(name, partial(_private.redispatch, overload_named(name), host_key), key)
+            kernels.impl(name, partial(running.redescribe, overload_named(name), host_key), key)
     kernels.impl("_copy_from", running.copy, "PrivateUse1")
     kernels.impl("_efficientzerotensor", running.zeros, "PrivateUse1")
     for op, kernel in FAST_PATH.items():

@@ -87,6 +87,17 @@ def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
+def redescribe(op: Any, host_key: str, *args: Any, **kwargs: Any) -> Any:
+    """For an operator that touches only a tensor's description, and so needs no host tensor."""
+    if places := current[0].places:
+        places.note_gradient()
+    return _private.redispatch(op, host_key, *args, **kwargs)
+
+
 def zeros(size: Any, **options: Any) -> Tensor:
     """For autograd's zeros that take no memory, which the device could not share with the host."""
     return torch.zeros(size, **options)
+
+
+for _kernel in run, copy, redescribe:
+    _private.hide_from_dynamo(_kernel)

@@ -58,12 +58,13 @@ class Shadows:
     def moved_by(self, routing: Routing, args: Args, kwargs: Kwargs) -> Tensor | None:
         """What moves a tensor moves its shadow too."""
         functional = routing.functional
-        if not functional or routing.out_names or not routing.moves or kwargs.get("dtype"):
+        if not functional or not routing.moves or kwargs.get("dtype"):
             return None
-        if not self.has_any(tensors_among(args, kwargs)):
+        if not self.has_any(tensors_among(args, {})):
             return None
         wide = tree_map_only(
             Tensor, lambda x: self.widest(x).float() if x.dtype in HALVES else x, args
         )
-        moved = functional(*wide, **kwargs)
+        options = {name: x for name, x in kwargs.items() if name not in routing.out_names}
+        moved = functional(*wide, **options)
         return moved if isinstance(moved, Tensor) and moved.is_floating_point() else None
