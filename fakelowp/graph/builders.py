@@ -107,6 +107,10 @@ class Recorder:
         yield names
         names += [node.name for node in self._graph.node[first:]]
 
+    @property
+    def nodes(self) -> Sequence[onnx.NodeProto]:
+        return self._graph.node
+
     def reserve(self, name: str) -> str:
         """`name`, or a numbered form of it if it is taken."""
         unique = name

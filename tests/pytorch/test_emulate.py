@@ -127,7 +127,7 @@ def test_hooks_see_emulated_values_and_are_emulated():
     ids=str,
 )
 def test_generate(options):
-    model, tokens = tiny_llama(layers=1), torch.tensor([[0, 9, 27], [5, 7, 11]])
+    model, tokens = tiny_llama(), torch.tensor([[0, 9, 27], [5, 7, 11]])
 
     def generate():
         return model.generate(

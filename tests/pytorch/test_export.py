@@ -1,14 +1,16 @@
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
 import fakelowp as fl
+from fakelowp.testing import assert_same_bits
 from fakelowp.torch import to_onnx
 from fakelowp.torch.testing import assert_relatively_close
 
 from support.models import op_types
-from support.pytorch import FORWARD_ONLY, PROGRAMS
+from support.pytorch import EMULATE, FORWARD_ONLY, PROGRAMS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -150,3 +152,29 @@ class Hazardous(torch.nn.Module):
 def test_a_write_that_would_be_lost_is_refused():
     with pytest.raises(ValueError, match="writes into a view"):
         to_onnx(torch.jit.script(Hazardous()), torch.ones(2))
+
+
+class Mixed(torch.nn.Module):
+    """Kernels of several steps, whose nodes carry marks that only fakelowp reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gru = torch.nn.RMSNorm(8), torch.nn.GRU(8, 8)
+
+    def forward(self, x):
+        y = torch.nn.functional.scaled_dot_product_attention(x, x, self.norm(x), is_causal=True)
+        return self.gru(torch.addcmul(y / 3, x, x, value=0.3)[0])[0] * x.std()
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 1e-5), (torch.float16, 5e-3)], ids=str)
+def test_it_is_standard_onnx_with_the_bits_of_emulate(dtype, rtol):
+    module, x = Mixed().to(dtype), torch.randn(1, 2, 3, 8).to(dtype)
+    onnx.checker.check_model(model := to_onnx(module, x), full_check=True)
+    (expected,) = EMULATE.run("h100", module, x)
+    (ours,) = fl.Session(model, profile="h100", strict=True).run(None, {"x": x.numpy()})
+    assert_same_bits(torch.from_numpy(ours), expected)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    assert_relatively_close(
+        torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), expected, rtol
+    )

@@ -87,14 +87,14 @@ def differ(these, those):
     return not all(a.equal(b) for a, b in zip(these, those, strict=True))
 
 
-def tiny_llama(layers=2):
+def tiny_llama():
     import transformers
 
     config = transformers.LlamaConfig(
         vocab_size=32,
         hidden_size=16,
         intermediate_size=24,
-        num_hidden_layers=layers,
+        num_hidden_layers=1,
         num_attention_heads=2,
         num_key_value_heads=1,
         initializer_range=0.3,

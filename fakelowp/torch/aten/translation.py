@@ -21,8 +21,8 @@ from fakelowp.torch.aten.kernels import Lowered, lower
 from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.tensors import Results, results_of
 
-# Where autograd adds two gradients, the node has no module, but only the stack trace of the operator
-# whose gradient came last. So torch.compile's traces end in a line with the module's path.
+# Where autograd adds two gradients, the node has no module, but only the stack trace of the
+# operator whose gradient came last. So torch.compile's traces end in a line with the module's path.
 PATH_IN_TRACE = "  in the module: "
 
 

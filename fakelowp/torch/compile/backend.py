@@ -16,8 +16,10 @@ from fakelowp.torch import _private
 from fakelowp.torch.aten.decompositions import before_translation
 from fakelowp.torch.compile.between_graphs import BetweenGraphs
 from fakelowp.torch.compile.module_paths import resolve_module_paths
-from fakelowp.torch.compile.plans import Plan, Settings
-from fakelowp.torch.eager.emulation import Emulation
+from fakelowp.torch.compile.plans import Plan
+from fakelowp.torch.compile.regions import Settings
+from fakelowp.torch.eager.device.memory import as_host, on_device
+from fakelowp.torch.eager.dispatch import Dispatcher
 from fakelowp.torch.eager.mode import EmulatingMode, replacing_composites
 from fakelowp.torch.tensors import HALVES, is_plain
 
@@ -42,7 +44,7 @@ def backend(
     resolve_module_paths(module, any(select.may_name_modules for select in selects))
     # The backward graph follows the forward one, even where it has no 16-bit tensor itself.
     settled = [settings]
-    callers: list[Emulation] = []
+    callers: list[Dispatcher] = []
 
     def forward(graph: GraphModule, examples: Sequence[Any]) -> Any:
         halves = (getattr(x, "dtype", None) in HALVES for x in _described(graph))
@@ -93,7 +95,7 @@ def _has_symbols(x: Any) -> bool:
 
 
 def _compile(
-    phase: Phase, settings: Settings, module: GraphModule, callers: list[Emulation]
+    phase: Phase, settings: Settings, module: GraphModule, callers: list[Dispatcher]
 ) -> Any:
     """Plans are made on the first call, since tensors are fake now.
 
@@ -105,20 +107,24 @@ def _compile(
 
     def planned(inputs: Sequence[Any]) -> tuple[Plan, Sequence[Any]]:
         tensors = [x for x in inputs if isinstance(x, torch.Tensor)] if is_dynamic else inputs
-        key = tuple(
+        shadows = callers[0].shadows if callers else None
+        hosts = (as_host(x) if on_device(x) else x for x in tensors)
+        shadowed = [shadows.has(x) for x in hosts] if shadows else []
+        layouts = tuple(
             (x.shape, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else x
             for x in (inputs if is_dynamic else ())
         )
+        key = layouts, shadows, tuple(i for i, has in enumerate(shadowed) if has)
         if key not in plans:
             if len(plans) == _SHAPES_KEPT:
                 del plans[next(iter(plans))]
             graph = _specialised(module, inputs, tensors) if is_dynamic else module
-            plans[key] = Plan(phase, settings, graph)
+            plans[key] = Plan(phase, settings, graph, shadows, shadowed)
         return plans[key], tensors
 
     def run_plan(inputs: Sequence[Any]) -> Any:
         plan, given = planned(inputs)
-        for emulation in callers:
+        for emulation in (dispatcher.emulation for dispatcher in callers):
             emulation.note_emulated(0, plan.matched)
             if phase == "backward" and emulation.has_unreported and _private.is_in_backward():
                 _private.after_backward(emulation.report_unmatched)
@@ -126,7 +132,7 @@ def _compile(
 
     def run(*inputs: Any) -> Any:
         if modes := [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]:
-            callers[:] = [modes[-1].dispatcher.emulation]
+            callers[:] = [modes[-1].dispatcher]
         return _private.call_without_modes(EmulatingMode, run_plan, inputs)
 
     return _private.boxed(run)

@@ -15,7 +15,8 @@ from fakelowp.graph.backends import is_built_in
 from fakelowp.kernels import get_kernels
 from fakelowp.torch import _private
 from fakelowp.torch.aten.overloads import moves_data
-from fakelowp.torch.compile.plans import CompiledGraph, Settings, add_to_history
+from fakelowp.torch.compile.plans import CompiledGraph, add_to_history
+from fakelowp.torch.compile.regions import Settings
 from fakelowp.torch.eager.dispatch import Dispatcher
 from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.mode import EmulatingMode, emulating

@@ -42,7 +42,7 @@ class Dispatcher:
         profile = emulation.profile
         self.places = Places(profile.rules) if profile.rules else None
         self._plans = Plans(emulation, kernels)
-        self._shadows = Shadows() if profile.rules else None
+        self.shadows = Shadows() if profile.rules else None
         self._casts_float32 = profile.rounds_float32
         self._epilogues = IntegerEpilogues() if self._casts_float32 and not profile.legacy else None
 
@@ -78,12 +78,12 @@ class Dispatcher:
             self.places.note_gradient()
         if self._casts_float32:
             args = saturating_fills(op, args, kwargs, self.emulation.profile)
-        moved = self._shadows.moved_by(routing, args, kwargs) if self._shadows else None
+        moved = self.shadows.moved_by(routing, args, kwargs) if self.shadows else None
         result = routing.call(*args, **kwargs)
         if routing.written:
             self._after_writing(routing.targets(args, kwargs))
-        if self._shadows and moved is not None and result.dtype in HALVES:
-            self._shadows.set(result, moved)
+        if self.shadows and moved is not None and result.dtype in HALVES:
+            self.shadows.set(result, moved)
         if self._epilogues:
             self._epilogues.follow(op, args, result)
         return result
@@ -91,8 +91,8 @@ class Dispatcher:
     def _after_writing(self, targets: Sequence[Tensor]) -> None:
         for x in targets:
             packed_weights.forget(x)
-            if self._shadows:
-                self._shadows.refresh(x)
+            if self.shadows:
+                self.shadows.refresh(x)
             if self._epilogues:
                 self._epilogues.forget(x)
 
@@ -154,8 +154,8 @@ class Dispatcher:
 
     def _emulated(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         place = self.places.current() if self.places else ANYWHERE
-        plan, feeds = self._plans.find(op, args, kwargs, place, self._shadows)
-        result = plan.run(feeds, self._shadows)
+        plan, feeds = self._plans.find(op, args, kwargs, place, self.shadows)
+        result = plan.run(feeds, self.shadows)
         if plan.work or plan.matched:
             self.emulation.note_emulated(plan.work, plan.matched)
         return result
@@ -180,10 +180,10 @@ class Dispatcher:
         for target, y in pairs:
             target.copy_(y)
         self._after_writing(targets)
-        if self._shadows:
+        if self.shadows:
             for target, y in pairs:
-                if (shadow := self._shadows.get(y)) is not None and target.dtype in HALVES:
-                    self._shadows.set(target, shadow)
+                if (shadow := self.shadows.get(y)) is not None and target.dtype in HALVES:
+                    self.shadows.set(target, shadow)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
 

@@ -4,10 +4,13 @@ import warnings
 from collections import Counter
 from typing import Any
 
+import onnx
+import torch
+
 from fakelowp._messages import counted, listing
 from fakelowp.arithmetic.catalog import ProfileLike, declared_twin, get_profile
 from fakelowp.arithmetic.rules import Rule, describe_unmatched
-from fakelowp.arithmetic.selectors import Selectors, get_selects
+from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
 from fakelowp.errors import (
     CastProfileWarning,
     HostFallbackWarning,
@@ -102,11 +105,25 @@ class Emulation:
             rule
             for rule in self.profile.rules
             if rule not in self._matched and rule not in self._reported
-            if backward_too or rule.where.phase != "backward"
+            if backward_too or not _may_wait_for_backward(rule.where)
         ]
         self._reported.update(rules)
         if rules:
             _warn(UnmatchedRuleWarning(describe_unmatched(rules)))
+
+
+def _may_wait_for_backward(where: Select) -> bool:
+    """Whether it could select a gradient, although it has selected nothing so far. A module's
+    gradients cannot come without the module, but an operator may occur only among them."""
+    if where.phase is not None or not torch.is_grad_enabled():
+        return where.phase == "backward"
+    names = (pattern.removeprefix("aten.").partition(".")[0] for pattern in where.any)
+    return bool(where.op) or any(map(_is_operator, names))
+
+
+def _is_operator(name: str) -> bool:
+    spellings = name, f"_{name}", f"native_{name}"
+    return onnx.defs.has(name) or any(hasattr(torch.ops.aten, s) for s in spellings)
 
 
 def _warn(warning: Warning) -> None:

@@ -1,5 +1,7 @@
 """torch.compile and the device give the bits of `emulate`, forward and backward."""
 
+from itertools import cycle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,8 +13,8 @@ from support.pytorch import EMULATE, PROGRAMS, TORCH, assert_all_same_bits, diff
 ARITHMETICS = {
     "fp16": ("h100", torch.float16),
     "bf16": ("h100", torch.bfloat16),
-    "float32": ("h100", torch.float32),
     "cast": ("fp16-acc32", torch.float32),
+    "float32": ("h100", torch.float32),
 }
 
 
@@ -27,16 +29,15 @@ def assert_same_as_emulate(route, profile, f, *inputs, backward=True):
     assert all(y.isfinite().any() for y in expected)
 
 
+def in_turn(names):
+    """Compiling takes long, so each of them meets one arithmetic."""
+    return list(zip(names, cycle(ARITHMETICS)))
+
+
 OPERATORS = PROGRAMS | {"kernels": kernels}
-# Compiling takes long, so each program meets the cast and one of the declared dtypes.
-PAIRS = [
-    (name, arithmetic)
-    for index, name in enumerate(OPERATORS)
-    for arithmetic in ("cast", list(ARITHMETICS)[index % 3])
-]
 
 
-@pytest.mark.parametrize(("name", "arithmetic"), PAIRS)
+@pytest.mark.parametrize(("name", "arithmetic"), [*in_turn(OPERATORS), ("kernels", "cast")])
 def test_operators(other_route, name, arithmetic):
     profile, dtype = ARITHMETICS[arithmetic]
     x = torch.randn(2, 4, 6, 6, dtype=dtype, requires_grad=True)
@@ -107,8 +108,7 @@ def test_modules_compute_what_pytorch_does(eager_route, name):
     assert differ(eager_route.run("h100-bf16", module, x), TORCH.run("", module, x))
 
 
-@pytest.mark.parametrize("arithmetic", ["fp16", "cast"])
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize(("name", "arithmetic"), in_turn(MODULES))
 def test_modules(other_route, name, arithmetic):
     (make, shape), (profile, dtype) = MODULES[name], ARITHMETICS[arithmetic]
     x = torch.randn(shape, dtype=dtype, requires_grad=True)

@@ -110,6 +110,27 @@ def test_kept_operators_pass_float32_on_in_a_16_bit_model(route, keep_fp32, expe
     assert (y.dtype, y.tolist()) == (torch.float16, [expected] * 4)
 
 
+def test_kept_values_cross_graph_breaks_and_reach_the_backward_pass(route):
+    def program(x):
+        squares = x * x
+        torch._dynamo.graph_break()
+        return (squares * 4).log()
+
+    x = torch.tensor([512.0], dtype=torch.float16)
+    with route.using("h100", keep_fp32=["mul", "log", "div", "add"]) as prepare:
+        x = x.to(route.device).requires_grad_()
+        (y := prepare(program)(x)).backward()
+    assert (y.item(), x.grad.item()) == (torch.tensor(2.0**20).log().half().item(), 2 / 512)
+
+
+def test_a_write_between_calls_replaces_a_kept_value(route):
+    with route.using("h100", keep_fp32="mul") as prepare:
+        square = prepare(lambda x: x * x)
+        y = square(torch.tensor([512.0], device=route.device).half())
+        y.data.fill_(3)
+        assert square(y).item() == 9
+
+
 def test_a_sum_of_gradients_belongs_to_the_module_that_gave_the_last(route):
     class Twice(nn.Module):
         def forward(self, x):
@@ -164,7 +185,7 @@ def test_rules_that_select_nothing_are_named_once(route):
 
 TOKENS = torch.tensor([[3, 9, 27, 17, 19, 25]])
 TRANSFORMERS = {
-    "llama": (tiny_llama, ["model.layers.1.mlp", "*.input_layernorm", "op=mm,phase=backward"]),
+    "llama": (tiny_llama, ["model.layers.0.mlp", "*.input_layernorm", "op=mm,phase=backward"]),
     "t5": (tiny_t5, ["encoder.block.0.layer.1", "decoder.*.EncDecAttention.q"]),
 }
 
@@ -172,7 +193,9 @@ TRANSFORMERS = {
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers_models(other_route, name):
     make, keep_fp32 = TRANSFORMERS[name]
-    model, named = make().half(), {"input_ids": TOKENS, "labels": TOKENS}
+    # Without padding, transformers would choose another form of attention while it is compiled.
+    named = {"input_ids": TOKENS, "labels": TOKENS, "attention_mask": TOKENS != 25}
+    model = make().half()
 
     def run(route, keep_fp32):
         return route.run("h100", model, named=named, backward=True, keep_fp32=keep_fp32)

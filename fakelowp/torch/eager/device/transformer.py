@@ -57,7 +57,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor
     mask, mask_type = (*arguments[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        options = {"mask": mask, "mask_type": mask_type, "need_weights": False}
+        options: dict[str, Any] = {"mask": mask, "mask_type": mask_type, "need_weights": False}
         return _attention(x, x, x, width, heads, *projections, **options)[0]
 
     def feed_forward(x: Tensor) -> Tensor:

@@ -33,8 +33,18 @@ class Shadows:
             return None
         return flat.as_strided(x.shape, x.stride(), x.storage_offset())
 
+    def has(self, x: Any) -> bool:
+        """Nothing sees what is written between the calls of a compiled function, so this checks
+        that the shadow still rounds to the tensor."""
+        if not isinstance(x, Tensor) or (shadow := self.get(x)) is None:
+            return False
+        if not torch.allclose(shadow.to(x.dtype), x, rtol=0, atol=0, equal_nan=True):
+            del self._by_storage[x.untyped_storage()]
+            return False
+        return True
+
     def has_any(self, values: Sequence[Any]) -> bool:
-        return any(isinstance(x, Tensor) and self.get(x) is not None for x in values)
+        return any([self.has(x) for x in values])  # noqa: C419  Each of them has to be checked.
 
     def widest(self, x: Tensor) -> Tensor:
         shadow = self.get(x)
@@ -47,6 +57,11 @@ class Shadows:
             whole = x.detach().as_strided([count], [1], 0)
             self._by_storage[x.untyped_storage()] = x.dtype, whole.to(torch.float32, copy=True)
         self.widest(x).copy_(values)
+
+    def adopt(self, x: Tensor, twin: Tensor) -> None:
+        """`twin` is laid out just like `x`, in a storage of as many elements."""
+        count = twin.untyped_storage().nbytes() // twin.element_size()
+        self._by_storage[x.untyped_storage()] = x.dtype, twin.as_strided([count], [1], 0)
 
     def refresh(self, x: Tensor) -> None:
         """After something else has written into `x`."""
