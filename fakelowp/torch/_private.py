@@ -101,6 +101,17 @@ def active_modes() -> list[Any]:
     return [_c._get_dispatch_stack_at(i) for i in range(_c._len_torch_dispatch_stack())]
 
 
+def is_tracing() -> bool:
+    """Whether one of PyTorch's own modes is on, as during torch.export."""
+    return _c._len_torch_dispatch_stack() > 0 and any(m.is_infra_mode() for m in active_modes())
+
+
+def as_on_entry() -> AbstractContextManager[Any]:
+    """Inside a mode, autocast is off. This brings back the state of the operator's caller."""
+    restored: AbstractContextManager[Any] = _c._RestorePythonTLSSnapshot()
+    return restored
+
+
 def push_mode(mode: Any) -> None:
     """In a hook of an autograd node, it lasts until that node is done."""
     _c._push_on_torch_dispatch_stack(mode)

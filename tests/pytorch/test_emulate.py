@@ -9,11 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fakelowp as fl
 from fakelowp.errors import Unsupported
-from fakelowp.torch import _private, compiled_graphs, emulate
+from fakelowp.torch import _private, compiled_graphs, emulate, to_onnx
 from fakelowp.torch.aten.whole.replacements import REPLACEMENTS
 from fakelowp.torch.eager.planning.weights import packed_weights
 
@@ -32,7 +33,14 @@ def state_of_pytorch():
         (_private.has_kernel(op.name(), "AutogradCPU"), set(op.py_kernels)) for op in REPLACEMENTS
     ]
     flags = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
-    return overridden, flags, _private.active_modes(), len(packed_weights), arithmetic()
+    return (
+        overridden,
+        flags,
+        is_in_torch_dispatch_mode(),
+        _private.active_modes(),
+        len(packed_weights),
+        arithmetic(),
+    )
 
 
 def test_blocks_nest_and_are_undone_even_by_an_exception():
@@ -208,6 +216,24 @@ def test_compiled_functions_inside():
         assert compiled(add, "fp16-acc32")(x).item() == FP16
     assert len(compiled_graphs()) >= 1
     assert torch.compile(add, backend="aot_eager")(x).item() == FP32
+
+
+def test_exporting_inside():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.RMSNorm(4)), torch.randn(1, 4)
+    with emulate("bf16-acc32", strict=True):
+        converted, program = to_onnx(model, x), torch.export.export(model, (x,))
+    assert converted == to_onnx(model, x)
+    assert program.module()(x).equal(model(x))
+
+
+def test_a_subnormal_number_survives_a_caller_that_flushes():
+    expected = torch.ones(1) * 1e-40
+    torch.set_flush_denormal(True)
+    try:
+        actual = EMULATE.run("h100", lambda x: x * 1e-40, torch.ones(1))
+    finally:
+        torch.set_flush_denormal(False)
+    assert_all_same_bits(actual, [expected])
 
 
 def test_bad_arguments_are_refused_on_entry():

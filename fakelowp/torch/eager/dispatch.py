@@ -6,6 +6,7 @@ some profiles need (places, shadows, epilogues) costs the others one test.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -62,7 +63,10 @@ class Dispatcher:
 
     def _composite(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
         packed_weights.note_parameters(args)
-        return self._reentering(replaced, routing.op, *args, **kwargs)
+        # Unless autocast has dealt with the operator as a whole, it has to see the parts.
+        in_parts = torch.is_inference_mode_enabled() and not routing.autocasts
+        with _private.as_on_entry() if in_parts else nullcontext():
+            return self._reentering(replaced, routing.op, *args, **kwargs)
 
     def _generic(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
         return self._reentering(_private.run_generic_kernel, routing.op, *args, **kwargs)

@@ -28,6 +28,8 @@ class EmulatingMode(_private.DispatchMode):
         self.dispatcher = dispatcher
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _private.is_tracing():  # Nothing is computed, or only to find out what would be.
+            return op(*args, **kwargs or {})
         for kind in types:
             if kind is not Tensor and kind is not Parameter:
                 return NotImplemented  # A subclass goes first, and its own operators come here.
@@ -49,10 +51,13 @@ class EmulatingMode(_private.DispatchMode):
 @contextmanager
 def emulating(mode: EmulatingMode) -> Iterator[None]:
     packed_weights.clear()
+    # `with mode` would also set flags of the whole process, and two threads could leave them set.
+    _private.push_mode(mode)
     try:
-        with whole_kernels(_is_emulating), mode:
+        with whole_kernels(_is_emulating):
             yield
     finally:
+        _private.pop_mode()
         packed_weights.clear()
 
 

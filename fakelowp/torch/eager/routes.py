@@ -46,6 +46,7 @@ class Routing:
     call: Callable[..., Any]  # The same, without a frame of Python.
     route: Route
     moves: bool
+    autocasts: bool
     functional: OpOverload | None
     out_names: frozenset[str]
     written: tuple[tuple[int, str], ...]  # The position and the name of each such argument.
@@ -78,6 +79,7 @@ def routing_of(op: OpOverload) -> Routing:
             _private.direct_call(op),
             _route_of(op),
             moves_data(op),
+            op.namespace == "aten" and _private.has_kernel(op.name(), "AutocastCPU"),
             functional_form(op),
             out_names(op),
             tuple((i, arguments[i].name) for i in written_arguments(op)),

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from fakelowp._messages import one_line
 from fakelowp.torch import _private
+from fakelowp.torch.eager.mode import EmulatingMode, replacing_composites
 from fakelowp.torch.export.files import load_program
 from fakelowp.torch.export.programs import identity, program_to_onnx, tensors_in
 from fakelowp.torch.export.scripts import script_to_onnx
@@ -26,7 +27,15 @@ def to_onnx(module_or_script_module_or_path: Any, example_inputs: Any = None) ->
     It takes a module, a traced or scripted one, an ExportedProgram, or a .pt or .pt2 file. The
     inputs are a tensor, a tuple, or a dict by argument name; an exported program brings its own.
     """
-    source = module_or_script_module_or_path
+    # The same inside `emulate`, whose replacements are there in any case, as outside it.
+    with replacing_composites():
+        model: onnx.ModelProto = _private.call_without_modes(
+            EmulatingMode, _converted, module_or_script_module_or_path, example_inputs
+        )
+    return model
+
+
+def _converted(source: Any, example_inputs: Any) -> onnx.ModelProto:
     source = load_program(Path(source)) if isinstance(source, str | os.PathLike) else source
     if isinstance(source, ExportedProgram):
         dynamic = bool(source.range_constraints)

@@ -129,6 +129,18 @@ def test_the_fast_path_for_inference_does_not_escape(other_route, make):
     assert_same_as_emulate(other_route, "h100", module, x, backward=False)
 
 
+def test_autocast_reaches_into_composite_operators_in_inference_mode(eager_route):
+    class Parts(nn.GRU):
+        def forward(self, x, mode):
+            with mode(), torch.autocast(x.device.type, torch.bfloat16):
+                return super().forward(x), torch.einsum("abi,aci->abc", x, x), torch.inner(x, x)
+
+    module, x = Parts(8, 4), torch.randn(SEQUENCES)
+    expected = EMULATE.run("h100", module, x, torch.no_grad)
+    assert_all_same_bits(eager_route.run("h100", module, x, torch.inference_mode), expected)
+    assert expected[2].dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_autocast(other_route, dtype):
     def program(x, weight):

@@ -43,6 +43,7 @@ Feed: TypeAlias = Tensor | float
 
 # Their lowerings never look at the value of a Python float.
 _TAKE_NUMBERS = {"add", "addcdiv", "addcmul", "div", "mul", "sub"}
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 # The position of the right operand among the feeds.
 _WEIGHTS_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
 
@@ -53,8 +54,8 @@ def takes_numbers(op: OpOverload) -> bool:
 
 
 def is_fed(x: Any) -> bool:
-    """The limit itself may saturate, and so has to be a constant."""
-    return type(x) is float and abs(x) < FLOAT32_LIMIT
+    """The others are constants: the limit may saturate, and the caller may flush subnormals."""
+    return type(x) is float and (_SMALLEST_NORMAL <= abs(x) < FLOAT32_LIMIT or x == 0)
 
 
 class Plan:
