@@ -98,12 +98,15 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyp
 
 
 def active_modes() -> list[Any]:
-    return [_c._get_dispatch_stack_at(i) for i in range(_c._len_torch_dispatch_stack())]
+    return [_c._get_dispatch_stack_at(i) for i in range(count_modes())]
+
+
+count_modes: Callable[[], int] = _c._len_torch_dispatch_stack
 
 
 def is_tracing() -> bool:
     """Whether one of PyTorch's own modes is on, as during torch.export."""
-    return _c._len_torch_dispatch_stack() > 0 and any(m.is_infra_mode() for m in active_modes())
+    return any(mode.is_infra_mode() for mode in active_modes())
 
 
 def as_on_entry() -> AbstractContextManager[Any]:
@@ -123,7 +126,7 @@ def pop_mode() -> None:
 
 def call_without_modes(kind: type, function: Callable[..., Any], *args: Any) -> Any:
     """With the modes of this kind off the stack, and those of others on it."""
-    if not _c._len_torch_dispatch_stack():
+    if not count_modes():
         return function(*args)
     modes = [mode for mode in active_modes() if not mode.is_infra_mode()]
     others = [mode for mode in modes if not isinstance(mode, kind)]
@@ -190,6 +193,10 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_c.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def has_autocast_kernel(op: Any) -> bool:
+    return op.namespace == "aten" and has_kernel(op.name(), "AutocastCPU")
+
+
 def has_cpu_kernel(op: Any) -> bool:
     return has_kernel(op.name(), "CPU")
 
@@ -243,10 +250,9 @@ def newest_gradient_node() -> int:
     return int(_c._autograd._get_sequence_nr()) - 1
 
 
-def gradient_nodes(x: torch.Tensor) -> list[Any]:
+def gradient_node(x: torch.Tensor, is_new_view: bool) -> Any:
     """Where an operator has written into a view, its gradient is that of the base."""
-    owner = base_of(x)
-    return [] if owner.grad_fn is None else [owner.grad_fn]
+    return (x if is_new_view else base_of(x)).grad_fn
 
 
 class TracedFrame:

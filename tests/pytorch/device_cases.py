@@ -157,6 +157,11 @@ def test_numbers_and_zeros_that_pytorch_makes_itself():
     assert torch.autograd.grad(x.sgn().sum(), x)[0].tolist() == [0, 0]
 
 
+def test_an_out_form_that_pytorch_keeps_for_its_own_devices():
+    x = torch.tensor([1.0, 2, 2], device="fakelowp")
+    assert torch.mode(x, out=(x.new_empty(0), x.new_empty(0).long())).values.item() == 2
+
+
 def test_rules_that_selected_nothing_are_named_when_the_profile_changes():
     enable_device("h100", keep_fp32=["mul", "exp"])
     torch.ones(2, device="fakelowp") * 2

@@ -214,7 +214,20 @@ def test_what_runs_between_graphs_is_emulated_also_when_backward_comes_later():
             y.backward(torch.ones_like(y))
         results.append([y, *(parameter.grad for parameter in model.parameters())])
     assert_all_same_bits(*results)
+    assert compiled_graphs() == []  # Dynamo has not compiled our steps of the LSTM either.
     assert not y.equal(model(x))
+
+
+def test_views_and_functions_between_graphs_have_emulated_gradients():
+    def program(x):
+        return F.rms_norm(x.expand(3, 8) * torch.arange(24.0).view(3, 8).sin(), (8,))
+
+    x, gradient = torch.randn(8, requires_grad=True), torch.randn(3, 8)
+    hidden = torch.compiler.disable(program)
+    y = with_graph_breaks(lambda x: hidden(x), profile="h100-bf16")(x)
+    with emulate("h100-bf16"):
+        expected = torch.autograd.grad(program(x), x, gradient)
+    assert_all_same_bits(torch.autograd.grad(y, x, gradient), expected)
 
 
 def test_strict_covers_what_runs_between_graphs():

@@ -6,6 +6,7 @@ PyTorch. So each call of a compiled function runs as if under `emulate`, and the
 operators do so later.
 """
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,9 @@ from fakelowp.torch.compile.regions import Settings
 from fakelowp.torch.eager.dispatch import Dispatcher
 from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.mode import EmulatingMode, emulating
+from fakelowp.torch.eager.routes import tensors_among
+
+_RESULTS_KEPT = 64  # The latest ones of a Function's forward pass; its outputs are among them.
 
 
 class BetweenGraphs(EmulatingMode):
@@ -31,14 +35,15 @@ class BetweenGraphs(EmulatingMode):
         kernels = get_kernels(self._backend.name if is_built_in(self._backend) else "native")
         super().__init__(Dispatcher(emulation, kernels))
         self._report = CompiledGraph("between graphs")
-        self._latest: list[torch.Tensor] = []
+        self._records = False
+        self._latest: deque[tuple[torch.Tensor, bool]] = deque(maxlen=_RESULTS_KEPT)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def call(self, function: Callable[[], Any]) -> Any:
-        emulation = self.dispatcher.emulation
+        emulation, self._records = self.dispatcher.emulation, torch.is_grad_enabled()
         try:
             with _private.keeping_operators_whole(), emulating(self):
                 result = function()
@@ -51,7 +56,8 @@ class BetweenGraphs(EmulatingMode):
         return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._follow_gradients()
+        if torch.is_grad_enabled():
+            self._follow_gradients()
         if not is_built_in(self._backend) and not moves_data(op):
             reason = f"it is in no graph, so {self._backend.name!r} does not get it"
             on_host = self.dispatcher.on_host
@@ -59,13 +65,13 @@ class BetweenGraphs(EmulatingMode):
                 EmulatingMode, on_host, op, args, kwargs or {}, reason
             )
         result = super().__torch_dispatch__(op, types, args, kwargs)
-        if torch.is_grad_enabled() and not op.is_view:
-            self._latest = [y for y in _private.tree_leaves(result) if isinstance(y, torch.Tensor)]
+        if torch.is_grad_enabled() or (self._records and not op.is_view):
+            self._latest.extend((y, op.is_view) for y in tensors_among([result], {}))
         return result
 
     def _follow_gradients(self) -> None:
-        """A result gets its `grad_fn` only after it has left this mode."""
-        latest, self._latest = self._latest, []
-        for y in latest:
-            for node in _private.gradient_nodes(y):
+        """A result gets its `grad_fn` only after it has left this mode. That of an
+        `autograd.Function` gets it later still, when gradients are on again."""
+        while self._latest:
+            if node := _private.gradient_node(*self._latest.pop()):
                 node.register_prehook(lambda _: _private.push_mode(EmulatingMode(self.dispatcher)))

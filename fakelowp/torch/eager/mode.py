@@ -28,7 +28,8 @@ class EmulatingMode(_private.DispatchMode):
         self.dispatcher = dispatcher
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _private.is_tracing():  # Nothing is computed, or only to find out what would be.
+        has_others = _private.count_modes()
+        if has_others and _private.is_tracing():  # It only asks what would be computed.
             return op(*args, **kwargs or {})
         for kind in types:
             if kind is not Tensor and kind is not Parameter:
@@ -36,6 +37,8 @@ class EmulatingMode(_private.DispatchMode):
         routing, kwargs = routing_of(op), kwargs or {}
         if routing.route is Route.VIEW and not self.dispatcher.places:  # Half of a model's calls.
             return routing.call(*args, **kwargs)
+        if not has_others:
+            return self._run(routing, args, kwargs)
         # Of nested blocks, the innermost decides.
         return _private.call_without_modes(EmulatingMode, self._run, routing, args, kwargs)
 

@@ -79,7 +79,7 @@ def routing_of(op: OpOverload) -> Routing:
             _private.direct_call(op),
             _route_of(op),
             moves_data(op),
-            op.namespace == "aten" and _private.has_kernel(op.name(), "AutocastCPU"),
+            _private.has_autocast_kernel(op),
             functional_form(op),
             out_names(op),
             tuple((i, arguments[i].name) for i in written_arguments(op)),

@@ -45,6 +45,10 @@ def replaced(op: Any, *args: Any, **kwargs: Any) -> Any:
     return _private.decompose(op, *args, **kwargs)
 
 
+# Between graphs, Dynamo would compile a recurrent layer's Python, again for each length.
+_private.hide_from_dynamo(replaced)
+
+
 class _Installation:
     """PyTorch's dispatcher is global, so the replacements stay while any thread needs them."""
 
@@ -70,6 +74,7 @@ class _Installation:
         def kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
             return (replaced if is_emulating() else _private.decompose)(op, *args, **kwargs)
 
+        _private.hide_from_dynamo(kernel)
         kernels = {op: partial(kernel, op) for op in REPLACEMENTS}
         self._undo.enter_context(_private.overriding(kernels, "AutogradCPU"))
         # Transformer layers would otherwise run as one opaque operator, on nested tensors.

@@ -18,6 +18,7 @@ from fakelowp.torch.aten.kernels import can_lower
 from fakelowp.torch.aten.overloads import (
     functional_form,
     moves_data,
+    only_compares,
     out_names,
     overload_named,
 )
@@ -171,5 +172,7 @@ def _would_be_split(op: Any) -> bool:
         "full_like",
     ):
         return not out_names(op)
+    if only_compares(op):
+        return True
     functional = functional_form(op)
     return functional is not None and can_lower(functional) and not moves_data(op)

@@ -10,6 +10,8 @@ from torch import Tensor
 from fakelowp._types import Array
 from fakelowp.torch.tensors import as_array, numpy_dtype
 
+_CPU = torch.device("cpu")
+
 
 class Layout:
     """The dtype, the shape and the strides of `like`."""
@@ -24,7 +26,14 @@ class Layout:
         self._memory: Any = ctypes.c_char * (0 if self.is_empty else (last + 1) * size)
 
     def empty(self) -> Tensor:
-        return torch.empty_strided(self._shape, self._strides, dtype=self.dtype, device="cpu")
+        return torch.empty_strided(self._shape, self._strides, dtype=self.dtype, device=_CPU)
+
+    def holding(self, values: Array) -> Tensor:
+        """PyTorch allocates it: a tensor on NumPy's memory could never be resized."""
+        x = self.empty()
+        memory = self._memory.from_address(x.data_ptr())
+        np.ndarray(self._shape, self.array_dtype, memory, 0, self._byte_strides)[...] = values
+        return x
 
     def array(self, x: Tensor) -> Array:
         """A view of `x`, which has this layout. It takes a tenth of the time of `as_array`."""

@@ -124,6 +124,9 @@ class Plan:
         ]
         self._computed = [i for i, y in made.items() if y is not None and self._layouts[i]]
         self._updated = list(lowered.updates)
+        first = self._layouts[0]
+        is_usual = not (self._kind or self._updated) and first and not first.is_empty
+        self._only_result = first if is_usual else None
         outputs = [*(made[i] for i in self._computed), *lowered.updates.values()]
         model = recorder.finish("eager", {f"y{i}": y for i, y in enumerate(outputs)})
         return ir.from_proto(model).graph
@@ -145,7 +148,8 @@ class Plan:
 
         arrays = self._program.views(values)
 
-        # PyTorch allocates the results: one on NumPy's memory could never be resized.
+        if (only := self._only_result) and arrays[0].dtype == only.array_dtype:
+            return only.holding(arrays[0])
         results: list[Any] = [layout and layout.empty() for layout in self._layouts]
         for i, array in zip(self._computed, arrays, strict=False):
             _fill(results[i], self._layouts[i], array, shadows)
