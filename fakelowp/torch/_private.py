@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import cache, partial, wraps
 from inspect import isfunction
 from typing import Any, Literal
 
@@ -24,6 +24,11 @@ _c: Any = _C
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def direct_call(op: OpOverload) -> Callable[..., Any]:
+    call: Callable[..., Any] = op._op if op.namespace == "aten" else op
+    return call
 
 
 def core_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -69,6 +74,13 @@ def inlined(module: Any) -> tuple[Callable[..., Any], Any]:
 BACKWARD_ENTRY = "_engine_run_backward"
 
 
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo will compile neither it nor what it calls. This costs nothing per call."""
+    frames = _c._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """PyTorch's, with types."""
 
@@ -77,10 +89,30 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyp
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()  # type: ignore[no-untyped-call]
+        hide_from_dynamo(cls.__torch_dispatch__)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch's way to hide a mode is two wrappers, which take longer than a view does."""
+        return False
 
 
 def active_modes() -> list[Any]:
-    return [_c._get_dispatch_stack_at(i) for i in range(_c._len_torch_dispatch_stack())]
+    return [_c._get_dispatch_stack_at(i) for i in range(count_modes())]
+
+
+count_modes: Callable[[], int] = _c._len_torch_dispatch_stack
+
+
+def is_tracing() -> bool:
+    """Whether one of PyTorch's own modes is on, as during torch.export."""
+    return any(mode.is_infra_mode() for mode in active_modes())
+
+
+def as_on_entry() -> AbstractContextManager[Any]:
+    """Inside a mode, autocast is off. This brings back the state of the operator's caller."""
+    restored: AbstractContextManager[Any] = _c._RestorePythonTLSSnapshot()
+    return restored
 
 
 def push_mode(mode: Any) -> None:
@@ -88,24 +120,26 @@ def push_mode(mode: Any) -> None:
     _c._push_on_torch_dispatch_stack(mode)
 
 
-@contextmanager
-def without_modes(kind: type) -> Iterator[None]:
-    """Takes the modes of this kind off the stack, and leaves those of others on it."""
+def pop_mode() -> None:
+    _c._pop_torch_dispatch_stack(None)
+
+
+def call_without_modes(kind: type, function: Callable[..., Any], *args: Any) -> Any:
+    """With the modes of this kind off the stack, and those of others on it."""
+    if not count_modes():
+        return function(*args)
     modes = [mode for mode in active_modes() if not mode.is_infra_mode()]
-    if not any(isinstance(mode, kind) for mode in modes):
-        yield
-        return
     others = [mode for mode in modes if not isinstance(mode, kind)]
     _replace_modes(modes, others)
     try:
-        yield
+        return function(*args)
     finally:
         _replace_modes(others, modes)
 
 
 def _replace_modes(old: Sequence[Any], new: Sequence[Any]) -> None:
     for _ in old:
-        _c._pop_torch_dispatch_stack(None)
+        pop_mode()
     for mode in new:
         push_mode(mode)
 
@@ -159,17 +193,47 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_c.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def has_autocast_kernel(op: Any) -> bool:
+    return op.namespace == "aten" and has_kernel(op.name(), "AutocastCPU")
+
+
 def has_cpu_kernel(op: Any) -> bool:
     return has_kernel(op.name(), "CPU")
 
 
+@cache
+def generic_key(op: Any) -> Any:
+    """That of an ATen operator's kernel for all devices, if it has one."""
+    names = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    found = (name for name in names if op.namespace == "aten" and has_kernel(op.name(), name))
+    return next((getattr(_c.DispatchKey, name) for name in found), None)
+
+
 def has_generic_kernel_only(op: Any) -> bool:
-    generic = op.namespace == "aten" and has_kernel(op.name(), "CompositeExplicitAutograd")
-    return generic and not has_cpu_kernel(op)
+    return generic_key(op) is not None and not has_cpu_kernel(op)
 
 
 def run_generic_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return op._op_dk(_c.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    return op._op_dk(generic_key(op), *args, **kwargs)
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    base = x._base
+    return x if base is None else base
+
+
+def version_of(x: torch.Tensor) -> int | None:
+    return None if x.is_inference() else x._version
+
+
+def is_in_backward() -> bool:
+    return bool(_c._current_graph_task_id() >= 0)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it at the end of the backward pass that is running."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
 
 
 def in_forward_ad_or_functorch() -> bool:
@@ -186,10 +250,9 @@ def newest_gradient_node() -> int:
     return int(_c._autograd._get_sequence_nr()) - 1
 
 
-def gradient_nodes(x: torch.Tensor) -> list[Any]:
+def gradient_node(x: torch.Tensor, is_new_view: bool) -> Any:
     """Where an operator has written into a view, its gradient is that of the base."""
-    owner = x if x._base is None else x._base
-    return [] if owner.grad_fn is None else [owner.grad_fn]
+    return (x if is_new_view else base_of(x)).grad_fn
 
 
 class TracedFrame:
@@ -230,10 +293,31 @@ class TracedFrame:
         install_guard(self._owner_source().make_guard(GuardBuilder.ID_MATCH))
 
 
-def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]]) -> None:
-    """Each `torch.compile(f, backend=backend, **settings)` asks `prepare(**settings)` for a context
-    in which to call `f`. PyTorch has no such hook, so this wraps what makes compiled functions.
-    Those of other backends stay as they are."""
+def keeping_operators_whole() -> AbstractContextManager[Any]:
+    """Dynamo would take `addcdiv` and the like apart, into steps that each round."""
+    _make_addcdiv_obey()
+    config: Any = torch._dynamo.config
+    patch: AbstractContextManager[Any] = config.patch(enable_dynamo_decompositions=False)
+    return patch
+
+
+@cache
+def _make_addcdiv_obey() -> None:
+    """Dynamo's other decompositions look at that setting, but this one does not."""
+    from torch._dynamo import config
+    from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    decompose = handlers[torch.addcdiv]
+    handlers[torch.addcdiv] = lambda *args, **kwargs: (
+        decompose(*args, **kwargs) if config.enable_dynamo_decompositions else None
+    )
+
+
+def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[..., Any]]) -> None:
+    """Each `torch.compile(f, backend=backend, **settings)` asks `prepare(**settings)` for the
+    function that is to call `f`. PyTorch has no such hook, so this wraps what makes compiled
+    functions. Those of other backends stay as they are."""
     from torch._dynamo import eval_frame
 
     context_type: Any = eval_frame.OptimizeContext
@@ -244,12 +328,11 @@ def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]
         # A module or a class comes here again with its methods.
         if getattr(wrapper, "compiler_fn", None) is not backend or not isfunction(compiled):
             return compiled
-        context = prepare(**wrapper.kwargs)  # type: ignore[attr-defined]
+        caller = prepare(**wrapper.kwargs)  # type: ignore[attr-defined]
 
         @wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
-            with context():
-                return compiled(*args, **kwargs)
+            return caller(partial(compiled, *args, **kwargs))
 
         call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]
         return call
@@ -259,14 +342,23 @@ def around_compiled_calls(backend: Any, prepare: Callable[..., Callable[[], Any]
 
 def numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
     """A kernel may pass a number on as a tensor, which reaches a mode as a number again."""
-    if _c._should_allow_numbers_as_tensors(op.__name__.partition(".")[0]):
+    positions = _tensor_positions(op)
+    if not any(isinstance(x, (int, float)) for x in args[: max(positions, default=-1) + 1]):
         return args
     return [
         torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu")
-        if isinstance(x, int | float) and isinstance(argument.type, torch.TensorType)
+        if isinstance(x, (int, float)) and position in positions
         else x
-        for x, argument in zip(args, schema(op).arguments, strict=False)
+        for position, x in enumerate(args)
     ]
+
+
+@cache
+def _tensor_positions(op: OpOverload) -> list[int]:
+    if _c._should_allow_numbers_as_tensors(op.__name__.partition(".")[0]):
+        return []
+    arguments = enumerate(schema(op).arguments)
+    return [i for i, argument in arguments if isinstance(argument.type, torch.TensorType)]
 
 
 def register_device(name: str, module: Any, guard_type: Callable[[], Any]) -> None:

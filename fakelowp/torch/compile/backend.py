@@ -1,7 +1,6 @@
 """The torch.compile backend."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -17,9 +16,12 @@ from fakelowp.torch import _private
 from fakelowp.torch.aten.decompositions import before_translation
 from fakelowp.torch.compile.between_graphs import BetweenGraphs
 from fakelowp.torch.compile.module_paths import resolve_module_paths
-from fakelowp.torch.compile.plans import Plan, Settings
+from fakelowp.torch.compile.plans import Plan
+from fakelowp.torch.compile.regions import Settings
+from fakelowp.torch.eager.device.memory import as_host, on_device
+from fakelowp.torch.eager.dispatch import Dispatcher
 from fakelowp.torch.eager.mode import EmulatingMode, replacing_composites
-from fakelowp.torch.tensors import is_plain
+from fakelowp.torch.tensors import HALVES, is_plain
 
 _DEFAULTS: dict[str, Any] = {
     "profile": DEFAULT_PROFILE,
@@ -28,7 +30,6 @@ _DEFAULTS: dict[str, Any] = {
     "strict": False,
 }
 _SHAPES_KEPT = 32
-_HALVES = torch.float16, torch.bfloat16
 
 
 def backend(
@@ -43,14 +44,15 @@ def backend(
     resolve_module_paths(module, any(select.may_name_modules for select in selects))
     # The backward graph follows the forward one, even where it has no 16-bit tensor itself.
     settled = [settings]
+    callers: list[Dispatcher] = []
 
     def forward(graph: GraphModule, examples: Sequence[Any]) -> Any:
-        halves = (getattr(x, "dtype", None) in _HALVES for x in _described(graph))
+        halves = (getattr(x, "dtype", None) in HALVES for x in _described(graph))
         settled[0] = settings._replace(profile=settings.profile.for_graph(any(halves)))
-        return _compile("forward", settled[0], graph)
+        return _compile("forward", settled[0], graph, callers)
 
     def backward(graph: GraphModule, examples: Sequence[Any]) -> Any:
-        return _compile("backward", settled[0], graph)
+        return _compile("backward", settled[0], graph, callers)
 
     compiler = _private.aot_backend(
         fw_compiler=forward, bw_compiler=backward, decompositions=before_translation()
@@ -74,12 +76,13 @@ def _settings(options: Mapping[str, Any] | None = None, mode: str | None = None)
     )
 
 
-def _context_for_calls(**arguments: Any) -> Callable[[], AbstractContextManager[None]]:
+def _caller(**arguments: Any) -> Callable[..., Any]:
     mode = cache(lambda: BetweenGraphs(_settings(**arguments)))
-    return lambda: mode().during_a_call()
+    # Under a mode of `emulate`, Dynamo would give up on the function for good.
+    return lambda function: _private.call_without_modes(EmulatingMode, mode().call, function)
 
 
-_private.around_compiled_calls(backend, _context_for_calls)
+_private.around_compiled_calls(backend, _caller)
 
 
 def _described(module: GraphModule) -> list[Any]:
@@ -91,31 +94,46 @@ def _has_symbols(x: Any) -> bool:
     return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)
 
 
-def _compile(phase: Phase, settings: Settings, module: GraphModule) -> Any:
-    """Plans are made on the first call, since tensors are fake now."""
+def _compile(
+    phase: Phase, settings: Settings, module: GraphModule, callers: list[Dispatcher]
+) -> Any:
+    """Plans are made on the first call, since tensors are fake now.
+
+    `callers` holds the compiled function that ran the graph last, which has returned by the time
+    that the backward graph runs.
+    """
     is_dynamic = any(map(_has_symbols, _described(module)))
     plans: dict[tuple[Any, ...], Plan] = {}
 
     def planned(inputs: Sequence[Any]) -> tuple[Plan, Sequence[Any]]:
         tensors = [x for x in inputs if isinstance(x, torch.Tensor)] if is_dynamic else inputs
-        key = tuple(
+        shadows = callers[0].shadows if callers else None
+        hosts = (as_host(x) if on_device(x) else x for x in tensors)
+        shadowed = [shadows.has(x) for x in hosts] if shadows else []
+        layouts = tuple(
             (x.shape, x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else x
             for x in (inputs if is_dynamic else ())
         )
+        key = layouts, shadows, tuple(i for i, has in enumerate(shadowed) if has)
         if key not in plans:
             if len(plans) == _SHAPES_KEPT:
                 del plans[next(iter(plans))]
             graph = _specialised(module, inputs, tensors) if is_dynamic else module
-            plans[key] = Plan(phase, settings, graph)
+            plans[key] = Plan(phase, settings, graph, shadows, shadowed)
         return plans[key], tensors
 
+    def run_plan(inputs: Sequence[Any]) -> Any:
+        plan, given = planned(inputs)
+        for emulation in (dispatcher.emulation for dispatcher in callers):
+            emulation.note_emulated(0, plan.matched)
+            if phase == "backward" and emulation.has_unreported and _private.is_in_backward():
+                _private.after_backward(emulation.report_unmatched)
+        return plan(given)
+
     def run(*inputs: Any) -> Any:
-        callers = [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]
-        with _private.without_modes(EmulatingMode):
-            plan, given = planned(inputs)
-            for mode in callers[-1:]:
-                mode.dispatcher.emulation.note_emulated(0, plan.matched)
-            return plan(given)
+        if modes := [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]:
+            callers[:] = [modes[-1].dispatcher]
+        return _private.call_without_modes(EmulatingMode, run_plan, inputs)
 
     return _private.boxed(run)
 

@@ -6,8 +6,8 @@ PyTorch. So each call of a compiled function runs as if under `emulate`, and the
 operators do so later.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +16,14 @@ from fakelowp.graph.backends import is_built_in
 from fakelowp.kernels import get_kernels
 from fakelowp.torch import _private
 from fakelowp.torch.aten.overloads import moves_data
-from fakelowp.torch.compile.plans import CompiledGraph, Settings, add_to_history
+from fakelowp.torch.compile.plans import CompiledGraph, add_to_history
+from fakelowp.torch.compile.regions import Settings
 from fakelowp.torch.eager.dispatch import Dispatcher
 from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.mode import EmulatingMode, emulating
+from fakelowp.torch.eager.routes import tensors_among
+
+_RESULTS_KEPT = 64  # The latest ones of a Function's forward pass; its outputs are among them.
 
 
 class BetweenGraphs(EmulatingMode):
@@ -31,39 +35,43 @@ class BetweenGraphs(EmulatingMode):
         kernels = get_kernels(self._backend.name if is_built_in(self._backend) else "native")
         super().__init__(Dispatcher(emulation, kernels))
         self._report = CompiledGraph("between graphs")
-        self._latest: list[torch.Tensor] = []
+        self._records = False
+        self._latest: deque[tuple[torch.Tensor, bool]] = deque(maxlen=_RESULTS_KEPT)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    @contextmanager
-    def during_a_call(self) -> Iterator[None]:
-        emulation = self.dispatcher.emulation
+    def call(self, function: Callable[[], Any]) -> Any:
+        emulation, self._records = self.dispatcher.emulation, torch.is_grad_enabled()
         try:
-            with emulating(self):
-                yield
+            with _private.keeping_operators_whole(), emulating(self):
+                result = function()
         finally:
             self._follow_gradients()
         if emulation.host and not self._report.host:
             add_to_history(self._report)
         self._report.host[:] = emulation.host
         emulation.report_unmatched(backward_too=False)
+        return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._follow_gradients()
+        if torch.is_grad_enabled():
+            self._follow_gradients()
         if not is_built_in(self._backend) and not moves_data(op):
             reason = f"it is in no graph, so {self._backend.name!r} does not get it"
-            with _private.without_modes(EmulatingMode):
-                return self.dispatcher.on_host(op, args, kwargs or {}, reason)
+            on_host = self.dispatcher.on_host
+            return _private.call_without_modes(
+                EmulatingMode, on_host, op, args, kwargs or {}, reason
+            )
         result = super().__torch_dispatch__(op, types, args, kwargs)
-        if torch.is_grad_enabled() and not op.is_view:
-            self._latest = [y for y in _private.tree_leaves(result) if isinstance(y, torch.Tensor)]
+        if torch.is_grad_enabled() or (self._records and not op.is_view):
+            self._latest.extend((y, op.is_view) for y in tensors_among([result], {}))
         return result
 
     def _follow_gradients(self) -> None:
-        """A result gets its `grad_fn` only after it has left this mode."""
-        latest, self._latest = self._latest, []
-        for y in latest:
-            for node in _private.gradient_nodes(y):
+        """A result gets its `grad_fn` only after it has left this mode. That of an
+        `autograd.Function` gets it later still, when gradients are on again."""
+        while self._latest:
+            if node := _private.gradient_node(*self._latest.pop()):
                 node.register_prehook(lambda _: _private.push_mode(EmulatingMode(self.dispatcher)))
