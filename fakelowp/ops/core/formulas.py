@@ -106,7 +106,7 @@ class Term:
     __sub__, __rsub__ = _infix("binary", "sub"), _infix("binary", "sub", swap=True)
     __mul__, __rmul__ = _infix("binary", "mul"), _infix("binary", "mul", swap=True)
     __truediv__, __rtruediv__ = _infix("binary", "div"), _infix("binary", "div", swap=True)
-    maximum, minimum, power = (_infix("binary", op) for op in ("max", "min", "pow"))  # type: ignore[arg-type]
+    maximum, minimum, power = (_infix("binary", op) for op in ("max", "min", "pow"))
     __lt__, __gt__ = _infix("compare", "less"), _infix("compare", "less", swap=True)
     __le__, __ge__ = _infix("compare", "less_equal"), _infix("compare", "less_equal", swap=True)
     equals = _infix("compare", "equal")

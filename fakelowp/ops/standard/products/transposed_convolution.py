@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -115,11 +115,11 @@ def conv_transpose(
         ctx.operand(x, 1).astype(np.float32, copy=False).reshape(len(x), group, channels * plane)
     )
     images = np.pad(images, [(0, 0), (0, 0), (0, max(plane, 1))])
-    mirrored = np.flip(w, tuple(range(2, w.ndim))).reshape(
+    flipped = np.flip(w, tuple(range(2, w.ndim))).reshape(
         group, channels, filters, math.prod(kernel)
     )
     depth = channels * math.prod(kernel)
-    mirrored = mirrored.swapaxes(1, 2).reshape(group, filters, depth)
+    mirrored = flipped.swapaxes(1, 2).reshape(group, filters, depth)
     every_channel = np.arange(channels)
     for classes in itertools.product(
         *map(_classes, extents, kernel, strides, dilations, cuts, lengths)
@@ -133,7 +133,7 @@ def conv_transpose(
         if not ctx.numerics.legacy:  # There, an infinite weight made NaN of the zeros.
             weights[:, :, ~is_real] = 0
         windows = Gathered(images, rows, offsets_of([c.starts for c in classes], extents))
-        outputs = np.ix_(*(c.outputs for c in classes))
+        outputs: tuple[Any, ...] = ..., *np.ix_(*(c.outputs for c in classes))
         part = ctx.affine(weights, windows, offsets)
-        y[:, :, *outputs] = part.reshape(*y.shape[:2], *(len(c.outputs) for c in classes))
+        y[outputs] = part.reshape(*y.shape[:2], *(len(c.outputs) for c in classes))
     return y
