@@ -105,7 +105,9 @@ def _joined(first: Evaluate, second: Evaluate, kept: Sequence[Traced]) -> Evalua
     final = builder.include(second.formula, values)
     also = [by_buffer[y.buffer] for y in kept]
     formula = builder.finish([*final, *(value for _, value in also)])
-    return Evaluate(formula, inputs.arrays, [*second.outputs, *(y for y, _ in also)])
+    joined = Evaluate(formula, inputs.arrays, [*second.outputs, *(y for y, _ in also)])
+    # If only a broadcast view of the first's result had the rows' length, no array has it now.
+    return joined if joined.shape == shape or not formula.reduces else None
 
 
 def _rows_agree(first: Evaluate, second: Evaluate) -> bool:
