@@ -269,6 +269,15 @@ def test_shapes_that_depend_on_values(body):
     check_runs(model, batches)
 
 
+@pytest.mark.parametrize("outputs", ["y", "a, y"])
+@pytest.mark.parametrize("fold", ["ReduceSum(e, last)", "ReduceProd(e, last)", "Softmax(e)"])
+@pytest.mark.parametrize("wide", [[4, 5], [3, 4, 5], [3, 4, 1]], ids=str)
+def test_a_reduction_of_a_value_that_is_only_expanded(wide, fold, outputs):
+    body = f"a = Exp(x) e = Expand(a, wide) y = {fold}"
+    model = parse(f"(float[4, 1] x) => ({outputs}) {{ {body} }}", wide=wide, last=[-1])
+    check_runs(model, [{"x": normal(4, 1, seed=i)} for i in range(3)])
+
+
 def test_a_view_at_a_fed_place():
     model = parse(
         """(float[9, 4] x, int64[1] s) => (y) {
