@@ -10,7 +10,7 @@ from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import Select
 from fakelowp.arithmetic.units import AlignedSum, Chain, ExactSum, LaneSum, PairwiseSum, WidenedSum
-from fakelowp.errors import HostFallbackWarning, UnmatchedRuleWarning
+from fakelowp.errors import CastProfileWarning, HostFallbackWarning, UnmatchedRuleWarning
 from fakelowp.kernels import get_num_threads, set_num_threads
 from fakelowp.ops import matmul, mma, round
 
@@ -30,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AlignedSum",
     "Backend",
+    "CastProfileWarning",
     "Chain",
     "ExactSum",
     "Format",

@@ -163,7 +163,7 @@ void bind_plans(nb::module_& m) {
           "write"_a, "epilogue"_a.none())
       .def("copy", &Plan::add_copy, "source"_a, "target"_a)
       .def("reduce", &Plan::add_reduction, "op"_a, "x"_a, "out"_a, "read"_a, "write"_a)
-      .def("run", run, "arrays"_a);
+      .def("run", run, "arrays"_a, nb::sig("def run(self, arrays: list[object]) -> None"));
 }
 
 }  // namespace fakelowp

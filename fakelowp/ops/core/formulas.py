@@ -114,13 +114,6 @@ class Term:
     def apply(self, op: Unary) -> "Term":
         return self._derived("unary", op, self)
 
-    def combine(self, op: Binary, other: Operand) -> "Term":
-        return self._derived("binary", op, self, self._term(other))
-
-    def multiply_add(self, factor: Operand, addend: Operand) -> "Term":
-        """With one rounding."""
-        return self._derived("fma", None, self, self._term(factor), self._term(addend))
-
     def where(self, condition: "Term", otherwise: Operand) -> "Term":
         return self._derived("select", None, condition, self, self._term(otherwise))
 
