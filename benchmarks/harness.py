@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 SECONDS_PER_ROW = 0.5
-MIN_ROUNDS = 9
 
 
 class Race(NamedTuple):
@@ -18,6 +17,7 @@ class Race(NamedTuple):
     peer: Callable[[], object]
     target: float | None = None
     timed: bool = True  # Otherwise each side returns its own figure.
+    rounds: int = 5  # At least.
 
 
 def measure(race: Race) -> tuple[float, float]:
@@ -29,7 +29,7 @@ def measure(race: Race) -> tuple[float, float]:
     race.ours(), race.peer()  # A session makes its plan in the second run.
     rounds: list[tuple[float, float]] = []
     deadline = time.perf_counter() + SECONDS_PER_ROW
-    while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
+    while len(rounds) < race.rounds or time.perf_counter() < deadline:
         rounds.append((_seconds(race.ours), _seconds(race.peer)))
     ours, peer = zip(*rounds, strict=True)
     return 1e3 * statistics.median(ours), 1e3 * statistics.median(peer)

@@ -11,6 +11,8 @@ import numpy as np
 
 from benchmarks.harness import Race, normal
 
+ROUNDS = 21
+
 
 def runner(engine: str, path: str, feeds: dict[str, np.ndarray]) -> partial:
     if engine != "onnxruntime":
@@ -79,12 +81,16 @@ def races() -> Iterator[Race]:
         for name, (path, target) in models.items():
             peer = "onnxruntime float32", runner("onnxruntime", path, feeds_for(name))
             yield Race(
-                f"{name}, fp16-acc32", runner("fp16-acc32", path, feeds_for(name)), *peer, target
+                f"{name}, fp16-acc32",
+                runner("fp16-acc32", path, feeds_for(name)),
+                *peer,
+                target,
+                rounds=ROUNDS,
             )
             if name != "MiniLM 1x8":
                 run = runner("fp16-acc32", path, feeds_for(name))
                 two, one = (partial(on_threads, count, run) for count in (2, 1))
-                yield Race(f"{name}, two threads", two, "one thread", one, 0.6)
+                yield Race(f"{name}, two threads", two, "one thread", one, 0.6, rounds=ROUNDS)
             yield Race(f"{name}, h100-bf16", runner("h100-bf16", path, feeds_for(name)), *peer)
             ours, theirs = (
                 partial(peak_megabytes, engine, path, name)
