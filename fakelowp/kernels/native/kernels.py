@@ -1,7 +1,7 @@
 """Each kernel runs at once on real arrays. Given a traced one, it is recorded on its tape."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -18,7 +18,7 @@ from fakelowp.arithmetic.units import (
     Chain,
     Unit,
 )
-from fakelowp.kernels.formulas import Formula, Reduction, converting
+from fakelowp.kernels.formulas import IDENTITY, Formula, Reduction, converting
 from fakelowp.kernels.native.plans import Plan
 from fakelowp.kernels.native.records import native_conversion, native_unit
 from fakelowp.kernels.native.tape import FLOAT32, Tape
@@ -91,9 +91,18 @@ def dot(
 ) -> Any:
     if tape := _tape_of([a, b.data if isinstance(b, Gathered) else b, c]):
         return tape.dot(a, b, c, unit, read, write)
-    if isinstance(b, Gathered) or a.dtype != FLOAT32 or b.dtype != FLOAT32:
-        tape = Tape()  # Only a plan takes these.
+    # Only a plan gathers, and only a plan reads 16-bit operands.
+    if isinstance(b, Gathered):
+        tape = Tape()
         return Plan(tape, [], [tape.dot(a, b, c, unit, read, write)]).run()[0]
+    if not isinstance(b, Packed) and b.dtype != FLOAT32:
+
+        def record(tape: Tape, a: Traced, b: Traced, c: Traced | None = None) -> list[Traced]:
+            return [tape.dot(a, b, c, unit, read, write)]
+
+        return _as_plan((unit, read, write), [a, b] if c is None else [a, b, c], record)[0]
+    if a.dtype != FLOAT32:
+        a = evaluate(IDENTITY, [a])[0]
     out = empty(product_shape(a.shape, b.shape))
     if c is not None:
         out[...] = c
@@ -115,20 +124,24 @@ def evaluate(
 ) -> list[Any]:
     if tape := _tape_of(inputs):
         return tape.evaluate(formula, inputs, dtypes)
-    key = (
-        formula,
-        tuple(dtypes),
-        _native.instruction_set(),
-        *[(x.dtype, x.shape, x.strides) for x in inputs],
+    return _as_plan(
+        (formula, *dtypes), inputs, lambda tape, *given: tape.evaluate(formula, given, dtypes)
     )
+
+
+def _as_plan(
+    call: tuple[Any, ...], arrays: Sequence[Array], record: Callable[..., Sequence[Traced]]
+) -> list[Any]:
+    """Runs one call as a plan, which then serves any arrays that are laid out like these."""
+    key = call, instruction_set(), *[(x.dtype, x.shape, x.strides) for x in arrays]
     if (plan := _plans.get(key)) is None:
         tape = Tape()
-        given = list(map(tape.given, inputs))
-        plan = Plan(tape, given, tape.evaluate(formula, given, dtypes))
+        given = list(map(tape.given, arrays))
+        plan = Plan(tape, given, record(tape, *given))
         if len(_plans) >= _PLANS_KEPT:
             _plans.clear()
         _plans[key] = plan
-    return plan.run(*inputs)
+    return plan.run(*arrays)
 
 
 def reduce(op: Reduction, x: Any, read: Conversion, write: Conversion) -> Any:
