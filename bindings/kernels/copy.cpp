@@ -23,7 +23,8 @@ void copy_by_rows(const Source from, Index rows, Index columns, Narrow narrow, P
           source + (row + kRowsAhead < rows) * kRowsAhead * from.row_stride;
       Index i = 0;
       for (; i + 4 * kLanes <= columns; i += 4 * kLanes) {
-        __builtin_prefetch(upcoming + i);
+        constexpr Index kPerCacheLine = 64 / sizeof *source;
+        for (Index j = 0; j < 4 * kLanes; j += kPerCacheLine) __builtin_prefetch(upcoming + i + j);
 #pragma GCC unroll 4
         for (Index j = i; j < i + 4 * kLanes; j += kLanes)
           store(to.data + j, narrow(load_whole<kElement>(source + j)));
