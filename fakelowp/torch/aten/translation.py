@@ -18,6 +18,7 @@ from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.torch._private import tree_leaves
 from fakelowp.torch.aten.kernels import Lowered, lower
+from fakelowp.torch.aten.strides import strides_as_metadata
 from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.tensors import Results, results_of
 
@@ -67,7 +68,8 @@ def translate(
     path, results = module_path(node), _used_results(node)
     recorder.scope = f"{path}/{node.name}" if path else node.name
     labels = NodeLabels(module=path, aten=operator_label(node.target), phase=phase)
-    lowered = record(recorder, labels, node.target, args, kwargs, results)
+    examples = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+    lowered = record(recorder, labels, node.target, args, kwargs, results, examples)
     if lowered.updates:
         raise Unsupported("it writes into its inputs")
     return lowered.values if results.several else lowered.values[0]
@@ -81,14 +83,18 @@ def record(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     results: Results,
+    examples: Any,
 ) -> Lowered:
-    """What depends on no input comes from shapes and literals. It is computed now, in the dtypes
-    that it declares, unless it needs the device's unit."""
+    """`examples` are the arguments as PyTorch has them, for their strides.
+
+    What depends on no input comes from shapes and literals. It is computed now, in the dtypes
+    that it declares, unless it needs the device's unit.
+    """
     builder: Builder = recorder
     has_inputs = any(isinstance(leaf, Symbol) for leaf in tree_leaves([list(args), dict(kwargs)]))
     if not has_inputs and not (is_product(target) and is_float(results.first.dtype)):
         builder = Eager(get_kernels("native"), PROFILES["ieee"])
-    recorder.metadata = labels_as_metadata(labels)
+    recorder.metadata = labels_as_metadata(labels) | strides_as_metadata(target, examples)
     try:
         return lower(builder, target, args, kwargs, results)
     except Unsupported:

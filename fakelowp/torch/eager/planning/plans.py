@@ -116,7 +116,7 @@ class Plan:
             return symbol if is_tensor else Number(symbol.name, *spec)
 
         symbols, named_symbols = tree_map(symbolic, (args, kwargs))
-        lowered = record(recorder, labels, op, symbols, named_symbols, results)
+        lowered = record(recorder, labels, op, symbols, named_symbols, results, (args, kwargs))
         made = dict(enumerate(lowered.values))
         self._kind = type(example) if results.several else None
         self._layouts = [
