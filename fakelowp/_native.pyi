@@ -137,6 +137,21 @@ class Comparison(enum.Enum):
 
     less_equal = 2
 
+class Mufu(enum.Enum):
+    ex2 = 0
+
+    rcp = 1
+
+    rsq = 2
+
+    sqrt = 3
+
+    lg2 = 4
+
+    sin = 5
+
+    cos = 6
+
 class Formula:
     def __init__(self) -> None: ...
 
@@ -159,6 +174,8 @@ class Formula:
     def reduce(self, op: Reduction, sum_block: int, operands: Sequence[int]) -> None: ...
 
     def look_up(self, key: Element, table: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], operands: Sequence[int]) -> None: ...
+
+    def mufu(self, op: Mufu, table: Annotated[NDArray[numpy.int64], dict(order='C', device='cpu', writable=False)], operands: Sequence[int]) -> None: ...
 
     def output(self, value: int) -> None: ...
 

@@ -14,6 +14,7 @@ __all__ = [
     "InputError",
     "InputTypeError",
     "ModelError",
+    "MufuTableError",
     "NodeError",
     "NodeTypeError",
     "ProfileError",
@@ -49,6 +50,10 @@ class InputTypeError(FakelowpError, TypeError):
 
 class Unsupported(FakelowpError, ValueError, NotImplementedError):
     """Something valid that fakelowp does not emulate."""
+
+
+class MufuTableError(FakelowpError, RuntimeError):
+    """The table of NVIDIA's special-function unit is missing or damaged."""
 
 
 class NodeError(FakelowpError, ValueError):

@@ -8,10 +8,30 @@
 
 namespace fakelowp {
 
-enum class Opcode { load, constant, unary, binary, fma, compare, select, convert, reduce, look_up };
+enum class Opcode {
+  load,
+  constant,
+  unary,
+  binary,
+  fma,
+  compare,
+  select,
+  convert,
+  reduce,
+  look_up,
+  mufu
+};
 
 // A comparison gives 1 or 0, and `select` takes anything but 0 for true.
 enum class Comparison { equal, less, less_equal };
+
+// The instructions of NVIDIA's special-function unit, and a row of its coefficients.
+enum class Mufu { ex2, rcp, rsq, sqrt, lg2, sin, cos };
+struct MufuRow {
+  static constexpr int kLinearBits = 17;
+  std::int32_t c0;
+  std::int32_t slopes;  // c1, and c2 above it.
+};
 
 // Each reads the fields that its opcode has. Operands are earlier instructions.
 struct Instruction {
@@ -24,6 +44,7 @@ struct Instruction {
   Narrowing to{};
   Index sum_block = 0;  // A sum adds blocks of this many terms, then their sums likewise.
   const float* table = nullptr;
+  const MufuRow* mufu_rows = nullptr;
 };
 
 struct Formula {

@@ -51,6 +51,7 @@ struct Pass {
   Narrower narrow{Narrowing{23, -126, kInfinity, kInfinity, true}};
   Index sum_block = 0;
   const float* table = nullptr;
+  const MufuRow* mufu_rows = nullptr;
 };
 
 // Which operands of a binary operation have one value for each row of the piece.
@@ -66,6 +67,7 @@ Pass::Run compare_pass(Comparison op, PerRow per_row);
 Pass::Run select_pass();
 Pass::Run convert_pass();
 Pass::Run look_up_pass(Element key);
+Pass::Run mufu_pass(Mufu op);
 Pass::Run spread_pass();  // From one value for each row to one for each element.
 Pass::Run load_pass(Element element);
 Pass::Run store_pass(Element element);

@@ -123,6 +123,10 @@ class Builder {
         pass.run = look_up_pass(static_cast<Element>(function));
         pass.table = instruction.table;
         break;
+      case Opcode::mufu:
+        pass.run = mufu_pass(static_cast<Mufu>(function));
+        pass.mufu_rows = instruction.mufu_rows;
+        break;
       case Opcode::reduce:
         pass.run = reduce_pass(static_cast<Reduction>(function));
         pass.sum_block = instruction.sum_block;

@@ -17,6 +17,7 @@ using namespace nb::literals;
 // A formula under construction, with the tables that it looks values up in.
 struct OwningFormula : Formula {
   std::vector<Contiguous<float>> tables;
+  std::vector<std::vector<MufuRow>> mufu_tables;
 
   void append(Instruction instruction, std::size_t arity, int functions) {
     require(instruction.operands.size() == arity, "an instruction has the wrong operands");
@@ -38,9 +39,23 @@ auto adder(Opcode opcode, std::size_t arity) {
   };
 }
 
+void add_mufu(OwningFormula& formula, Mufu op, const Contiguous<Index>& table, std::vector<int> x) {
+  const bool is_long = op == Mufu::rcp || op == Mufu::rsq || op == Mufu::sqrt;
+  require(table.size() == (is_long ? 128 : 64) * 3, "the table does not fit");
+  std::vector<MufuRow>& rows = formula.mufu_tables.emplace_back();
+  for (const Index* c = table.data(); c < table.data() + table.size(); c += 3) {
+    rows.push_back({static_cast<std::int32_t>(c[0]),
+                    static_cast<std::int32_t>(c[1] | c[2] << MufuRow::kLinearBits)});
+  }
+  Instruction instruction{Opcode::mufu, static_cast<int>(op), std::move(x)};
+  instruction.mufu_rows = rows.data();
+  formula.append(instruction, 1, instruction.function + 1);
+}
+
 void bind_formula(nb::module_& m) {
   bind_enum<Element>(m, "Element", {"float32", "half", "bfloat", "boolean"});
   bind_enum<Comparison>(m, "Comparison", {"equal", "less", "less_equal"});
+  bind_enum<Mufu>(m, "Mufu", {"ex2", "rcp", "rsq", "sqrt", "lg2", "sin", "cos"});
   using F = OwningFormula&;
   using Operands = std::vector<int>;
   nb::class_<OwningFormula>(m, "Formula")
@@ -81,6 +96,7 @@ void bind_formula(nb::module_& m) {
             f.tables.push_back(table);
           },
           "key"_a, array("table"), "operands"_a)
+      .def("mufu", add_mufu, "op"_a, array("table"), "operands"_a)
       .def(
           "output", [](F f, int value) { f.require_earlier(value), f.outputs.push_back(value); },
           "value"_a);

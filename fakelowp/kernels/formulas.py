@@ -20,7 +20,7 @@ Binary = Literal["add", "sub", "mul", "div", "max", "min", "pow"]
 Comparison = Literal["equal", "less", "less_equal"]
 Reduction = Literal["sum", "prod", "max", "min"]
 Opcode = Literal[
-    "load", "constant", "unary", "binary", "fma", "compare", "select", "convert", "reduce"
+    "load", "constant", "unary", "binary", "fma", "compare", "select", "convert", "reduce", "mufu"
 ]
 Shape: TypeAlias = tuple[int, ...]
 
@@ -45,6 +45,7 @@ class Instruction(NamedTuple):
     | select | None | b where a is not 0, else c |
     | convert | a Conversion | the operand, rounded to nearest-even |
     | reduce | a Fold | one value for each row |
+    | mufu | a MufuFunction | that instruction of NVIDIA's special-function unit |
     """
 
     opcode: Opcode

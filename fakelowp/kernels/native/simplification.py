@@ -23,7 +23,7 @@ _TABLES_KEPT = 128
 _FORMULAS_KEPT = 1024
 # Costs count passes of a plain operation.
 _LOOK_UP_COST = 7
-_COSTS = {"div": 3, "sqrt": 4, "pow": 4} | dict.fromkeys(
+_COSTS = {"mufu": 16, "div": 3, "sqrt": 4, "pow": 4} | dict.fromkeys(
     ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos"], 20
 )
 # Their result is one of their operands, its negative, or zero.
@@ -97,7 +97,9 @@ def _function_of(formula: Formula, root: int, result: int) -> Formula:
 
 def _cost(formula: Formula) -> int:
     steps = (x for x in formula.instructions if x.operands)
-    return sum(_COSTS.get(x.detail, 1) if x.opcode in ("unary", "binary") else 1 for x in steps)
+    return sum(
+        _COSTS.get(x.detail if x.opcode in ("unary", "binary") else x.opcode, 1) for x in steps
+    )
 
 
 @lru_cache(maxsize=_TABLES_KEPT)
@@ -156,6 +158,8 @@ def _translated(formula: Formula) -> _native.Formula:
                 native.convert(native_conversion(to), operands)
             case "reduce", fold, operands:
                 native.reduce(_native.Reduction[fold.op], fold.sum_block, operands)
+            case "mufu", function, operands:
+                native.mufu(_native.Mufu[function.op], function.rows, operands)
             case "look_up", (function, key), operands:
                 table = _table(function, key, _native.instruction_set())
                 native.look_up(ELEMENTS[key], table, operands)

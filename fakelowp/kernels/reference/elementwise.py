@@ -19,6 +19,7 @@ from fakelowp.kernels.formulas import (
     Unary,
 )
 from fakelowp.kernels.reference import elementary
+from fakelowp.kernels.reference.mufu import mufu
 from fakelowp.kernels.reference.rounding import convert, fma
 
 
@@ -113,6 +114,8 @@ def _value_of(opcode: Opcode, detail: Any, operands: Sequence[Array], shape: Sha
             return _UNARY[detail](*operands)
         case "binary":
             return _BINARY[detail](*operands)
+        case "mufu":
+            return mufu(detail, operands[0])
         case "fma":
             return fma(*operands)
         case "compare":
