@@ -8,7 +8,7 @@ import numpy as np
 import fakelowp as fl
 from benchmarks.harness import Race, normal
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.arithmetic.devices.gpus import ROWS
+from fakelowp.arithmetic.devices.matrix_units import ROWS
 from fakelowp.kernels import native
 
 SIZE = 512
@@ -70,9 +70,11 @@ def races() -> Iterator[Race]:
     peer = "NumPy float32", partial(np.matmul, a, b)
     for row in ROWS:
         arch, (scale, block) = row.architectures[0], row.scaling or (None, None)
+        if arch == "wormhole" or row.variant in ("hifi2", "hifi3", "hifi4"):
+            continue  # As fast as another row of Tensix.
         shape = SIZE, SIZE // (block or 1)
         scales = {"scale_a": np.ones(shape), "scale_b": np.ones(shape[::-1])} if scale else {}
-        for format in row.inputs[: 2 if "bf16" in row.inputs else 1]:
+        for format in row.inputs[: 2 if "bf16" in row.inputs[1:] else 1]:
             unit = fl.matrix_unit(
                 arch, format, row.output, variant=row.variant, scale=scale, scale_block=block
             )

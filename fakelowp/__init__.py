@@ -4,12 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fakelowp.arithmetic.catalog import get_profile
-from fakelowp.arithmetic.devices.gpus import matrix_unit
+from fakelowp.arithmetic.devices.matrix_units import matrix_unit
 from fakelowp.arithmetic.formats import Format, get_format
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import Select
-from fakelowp.arithmetic.units import AlignedSum, Chain, ExactSum, LaneSum, PairwiseSum, WidenedSum
+from fakelowp.arithmetic.units import (
+    AlignedSum,
+    Chain,
+    ExactSum,
+    FusedPairSum,
+    LaneSum,
+    OddPairSum,
+    PairwiseSum,
+    PhasedSum,
+    WidenedSum,
+)
 from fakelowp.errors import CastProfileWarning, HostFallbackWarning, UnmatchedRuleWarning
 from fakelowp.kernels import get_num_threads, set_num_threads
 from fakelowp.ops import matmul, mma, round
@@ -34,9 +44,12 @@ __all__ = [
     "Chain",
     "ExactSum",
     "Format",
+    "FusedPairSum",
     "HostFallbackWarning",
     "LaneSum",
+    "OddPairSum",
     "PairwiseSum",
+    "PhasedSum",
     "Profile",
     "Rule",
     "Select",

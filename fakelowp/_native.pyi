@@ -108,11 +108,19 @@ class Family(enum.Enum):
 
     pairwise = 4
 
+    odd_pairs = 5
+
+    fused_pairs = 6
+
+    saturating_pairs = 7
+
+    phased = 8
+
 class Chain:
     def __init__(self, fused: bool, product: Narrowing, accumulator: Narrowing, flush_products: bool, flush_sums: bool, smallest_normal_operand: float) -> None: ...
 
 class MatrixUnit:
-    def __init__(self, family: Family, block: int, min_exponent_a: int, min_exponent_b: int, flush_a_below: float, flush_b_below: float, result: Narrowing, toward_zero: bool = False, alignment_bits: int = 0, exponent_floor: int = 0, lanes: int = 1, group: int = 1, scale_block: int = 0, min_exponent_scale: int = 0) -> None: ...
+    def __init__(self, family: Family, block: int, min_exponent_a: int, min_exponent_b: int, flush_a_below: float, flush_b_below: float, result: Narrowing, toward_zero: bool = False, alignment_bits: int = 0, exponent_floor: int = 0, lanes: int = 1, group: int = 1, scale_block: int = 0, min_exponent_scale: int = 0, phases: int = 0, wormhole: bool = False) -> None: ...
 
 class Packed:
     pass

@@ -27,7 +27,17 @@ struct Chain {
   float smallest_normal_operand;
 };
 
-enum class Family { aligned, widened, lanes, exact, pairwise };
+enum class Family {
+  aligned,
+  widened,
+  lanes,
+  exact,
+  pairwise,
+  odd_pairs,
+  fused_pairs,
+  saturating_pairs,
+  phased,
+};
 constexpr int kLongestBlock = 64;
 
 // A unit that takes `block` products at a time. Each family reads the fields that it has.
@@ -46,6 +56,8 @@ struct MatrixUnit {
   int group;
   int scale_block;  // 0 without scales.
   int min_exponent_scale;
+  int phases = 0;  // A bit for each fidelity phase that runs.
+  bool wormhole = false;
 };
 
 using Unit = std::variant<Chain, MatrixUnit>;

@@ -27,6 +27,15 @@ FAKELOWP_INLINE I32 exponent_of(F32 x, int min_exponent) {
 
 FAKELOWP_INLINE F32 zero_below(F32 x, float smallest) { return abs(x) < smallest ? F32{} : x; }
 
+// a * b + c, where it does not matter whether the product is rounded first.
+FAKELOWP_INLINE F32 add_product(F32 a, F32 b, F32 c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 FAKELOWP_INLINE I32 pair_up(I32 low, I32 high) {
   return (I32)(((U32)low & 0xFFFF) | ((U32)high << 16));
 }

@@ -104,8 +104,19 @@ void run_task(const DotCall& call, Advance advance, Index item, Range rows, Rang
 Advance choose(const DotCall& call) {
   const MatrixUnit* const unit = std::get_if<MatrixUnit>(&call.unit);
   if (!unit) return choose_chain(call);
-  const bool nvidia = unit->family == Family::aligned || unit->family == Family::widened;
-  return nvidia ? choose_nvidia(*unit) : choose_amd(*unit);
+  switch (unit->family) {
+    case Family::aligned:
+    case Family::widened:
+      return choose_nvidia(*unit);
+    case Family::odd_pairs:
+    case Family::fused_pairs:
+    case Family::saturating_pairs:
+      return choose_pairs(*unit);
+    case Family::phased:
+      return choose_tensix(*unit);
+    default:
+      return choose_amd(*unit);
+  }
 }
 
 }  // namespace

@@ -91,6 +91,8 @@ using Advance = void (*)(const DotCall&, const Block&);
 Advance choose_chain(const DotCall& call);
 Advance choose_nvidia(const MatrixUnit& unit);
 Advance choose_amd(const MatrixUnit& unit);
+Advance choose_pairs(const MatrixUnit& unit);
+Advance choose_tensix(const MatrixUnit& unit);
 
 // Whether the unit takes B from `call.packed` itself, and needs no `Block::b`.
 bool reads_packed(const DotCall& call);

@@ -59,17 +59,19 @@ void dot(In a, In b, const Packed* packed, Out out, bool accumulate, const Unit&
 }  // namespace
 
 void bind_dot(nb::module_& m) {
-  bind_enum<Family>(m, "Family", {"aligned", "widened", "lanes", "exact", "pairwise"});
+  bind_enum<Family>(m, "Family",
+                    {"aligned", "widened", "lanes", "exact", "pairwise", "odd_pairs", "fused_pairs",
+                     "saturating_pairs", "phased"});
   nb::class_<Chain>(m, "Chain")
       .def(nb::init<bool, Narrowing, Narrowing, bool, bool, float>(), "fused"_a, "product"_a,
            "accumulator"_a, "flush_products"_a, "flush_sums"_a, "smallest_normal_operand"_a);
   nb::class_<MatrixUnit>(m, "MatrixUnit")
       .def(nb::init<Family, int, int, int, float, float, Narrowing, bool, int, int, int, int, int,
-                    int>(),
+                    int, int, bool>(),
            "family"_a, "block"_a, "min_exponent_a"_a, "min_exponent_b"_a, "flush_a_below"_a,
            "flush_b_below"_a, "result"_a, "toward_zero"_a = false, "alignment_bits"_a = 0,
            "exponent_floor"_a = 0, "lanes"_a = 1, "group"_a = 1, "scale_block"_a = 0,
-           "min_exponent_scale"_a = 0);
+           "min_exponent_scale"_a = 0, "phases"_a = 0, "wormhole"_a = false);
   nb::class_<Packed>(m, "Packed");
   m.def("pack", pack, array("b"), "read"_a);
   m.def("dot", dot, array("a"), array("b"), "packed"_a.none(), array("out"), "accumulate"_a,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fakelowp._messages import unknown
-from fakelowp.arithmetic.devices.gpus import GPUS, gpu_units
+from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
 from fakelowp.arithmetic.profile_files import read_profile
 from fakelowp.arithmetic.profiles import Dtypes, Profile
@@ -64,18 +64,19 @@ PROFILES["ieee"] = Profile(
 )
 
 
-_GPU_UNITS = list(gpu_units())
+_DEVICE_UNITS = list(device_units())
 
 
-def _gpu_profiles(gpu: str) -> Iterator[Profile]:
-    """The GPU as models use it, and then one profile per format that a model can be cast to."""
-    rows = [row for row in _GPU_UNITS if row[0].startswith(f"{gpu}-")]
+def _device_profiles(device: str) -> Iterator[Profile]:
+    """The device as models use it, and then one profile per format that a model can be cast to."""
+    rows = [row for row in _DEVICE_UNITS if row[0].startswith(f"{device}-")]
     units = {unit.input: unit for _, unit, _ in rows if unit.input != FP32}
     yield replace(
         PROFILES["ieee"],
-        name=gpu,
+        name=device,
         units=tuple(units.items()),
-        evidence=f"Each matrix unit has the evidence of {gpu}-<format>; the rest is a definition.",
+        evidence=f"Each matrix unit has the evidence of {device}-<format>;"
+        " the rest is a definition.",
     )
     for name, unit, evidence in rows:
         if unit.input.bits <= 8:  # Tensors stay in 16 bits, and become narrow only as operands.
@@ -86,15 +87,14 @@ def _gpu_profiles(gpu: str) -> Iterator[Profile]:
         yield Profile(name, storage, unit, units=tuple(others.items()), evidence=evidence)
 
 
-PROFILES |= {profile.name: profile for gpu in GPUS for profile in _gpu_profiles(gpu)}
+PROFILES |= {profile.name: profile for device in DEVICES for profile in _device_profiles(device)}
 
 _WITH_TF32 = "+tf32"
 
 
 def declared_twin(profile: Profile) -> str:
     """The name of the built-in profile that runs a model as declared on the same device."""
-    gpu = profile.name.partition("-")[0]
-    return gpu if gpu in GPUS else "ieee"
+    return next((name for name in DEVICES if f"{profile.name}-".startswith(f"{name}-")), "ieee")
 
 
 def get_profile(name_or_toml_path: ProfileLike) -> Profile:
@@ -128,11 +128,11 @@ def is_built_in_profile(profile: Profile) -> bool:
 
 
 @cache
-def _with_tf32(gpu: str) -> Profile:
-    capable = [name for name in GPUS if TF32 in dict(PROFILES[name].units)]
-    if gpu not in capable:
-        raise unknown("GPU with tf32:", gpu, capable)
-    return replace(PROFILES[gpu], name=gpu + _WITH_TF32, tf32=True)
+def _with_tf32(device: str) -> Profile:
+    capable = [name for name in DEVICES if TF32 in dict(PROFILES[name].units)]
+    if device not in capable:
+        raise unknown("GPU with tf32:", device, capable)
+    return replace(PROFILES[device], name=device + _WITH_TF32, tf32=True)
 
 
 def in_float32(profile: Profile) -> Profile:

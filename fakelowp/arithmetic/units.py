@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias, get_args
 
-from fakelowp.arithmetic.fields import check_choice, check_integer, check_type, settle
-from fakelowp.arithmetic.formats import FP16, FP32, Format, check_format
+from fakelowp.arithmetic.fields import check_choice, check_integer, check_type, settle, whole_number
+from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32, Format, check_format
 
 Scale = Literal["ue8m0", "ue4m3"]
 SCALE_MIN_EXPONENTS: dict[Scale, int] = {"ue8m0": -127, "ue4m3": -6}
@@ -197,6 +197,65 @@ class PairwiseSum(BlockUnit):
             raise ValueError(f"block must be a power of two, not {self.block}")
 
 
+@dataclass(frozen=True, kw_only=True)
+class _PairSum(BlockUnit):
+    """Two neighbouring products are added, and then their sum to c, one pair after another."""
+
+    block: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block % 2:
+            raise ValueError(f"block must be even, not {self.block}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OddPairSum(_PairSum):
+    """Arm's: each pair of products is added, and then added to c, in float32 that rounds to odd.
+
+    Subnormal operands, products and sums become zeros of their sign. `block` is the k of one
+    instruction, to which a product is padded with +0.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedPairSum(_PairSum):
+    """POWER10's: the exact sum of each pair of products is rounded to float32, and added to c."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhasedSum(BlockUnit):
+    """Tenstorrent's: narrow multipliers go through a block once for each of `phases`.
+
+    Phase 0 multiplies the top 7 bits of the left operand by the top 5 of the right one. Phases 1
+    and 3 take the right operand's next bits instead, and phases 2 and 3 the left one's. An
+    instruction takes 16 products; with a `block` of 32, each phase runs two before the next starts.
+    With `wormhole`, a sum of exactly -1 in the last place comes out 2^27 times too large.
+    """
+
+    block: int = 16
+    phases: tuple[int, ...] = (0, 1, 2, 3)
+    wormhole: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_type(self, bool, "wormhole")
+        if self.block not in (16, 32):
+            raise ValueError(f"block must be 16 or 32, not {self.block}")
+        if not (set(self.inputs) <= {BF16, TF32} or set(self.inputs) == {FP16}):
+            raise ValueError("input and input_b must each be bf16 or tf32, or both be fp16")
+        if not isinstance(self.phases, list | tuple | range):
+            raise TypeError(f"phases must be a list, such as [0, 1], not {self.phases!r}")
+        phases = [whole_number("an entry of phases", phase, 0, 3) for phase in self.phases]
+        if not phases or phases != sorted(set(phases)):
+            raise ValueError(f"phases must have one or more entries, ascending, not {phases}")
+        settle(self, "phases", tuple(phases))
+
+    @property
+    def _outputs(self) -> tuple[Format, ...]:
+        return (FP32,) if self.input == FP16 else (FP32, BF16)
+
+
 Unit: TypeAlias = Chain | BlockUnit
 UNIT_FAMILIES: dict[str, type[Unit]] = {
     "chain": Chain,
@@ -205,6 +264,9 @@ UNIT_FAMILIES: dict[str, type[Unit]] = {
     "lanes": LaneSum,
     "exact": ExactSum,
     "pairwise": PairwiseSum,
+    "odd_pairs": OddPairSum,
+    "fused_pairs": FusedPairSum,
+    "phased": PhasedSum,
 }
 FAMILY_NAMES = {family: name for name, family in UNIT_FAMILIES.items()}
 

@@ -18,6 +18,9 @@ UNITS = {
     for name in row.inputs
 }
 UNLISTED = [
+    *(fl.matrix_unit(arch, "bf16") for arch in ("arm-bfmmla", "power10", "tensix", "wormhole")),
+    fl.matrix_unit("tensix", "bf16", "bf16", variant="hifi2"),
+    fl.PhasedSum("tf32", block=32),
     fl.AlignedSum(
         "bf16",
         block=12,

@@ -9,7 +9,7 @@ import torch
 
 import fakelowp as fl
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.arithmetic.devices.gpus import ROWS
+from fakelowp.arithmetic.devices.matrix_units import ROWS
 from fakelowp.kernels import native, reference
 from fakelowp.testing import assert_same_bits, assert_within, matmul_bound
 from fakelowp.testing.generate.samples import KINDS, cancelling_operands, sample
@@ -26,6 +26,7 @@ BUILT_IN = [
         **dict(zip(("scale", "scale_block"), row.scaling or (), strict=False)),
     )
     for row in ROWS
+    if row.variant not in ("hifi2", "hifi3", "hifi4") and "wormhole" not in row.architectures
     for name in row.inputs[:2]
 ]
 CUSTOM = [
@@ -41,6 +42,11 @@ CUSTOM = [
     fl.PairwiseSum("e5m2", block=16),
     fl.AlignedSum("bf16", block=16, alignment_bits=25, flush_operands=True),
     fl.WidenedSum("e4m3", input_b="e5m2", block=32, alignment_bits=25, flush_operands=True),
+    fl.OddPairSum("fp16", input_b="tf32", block=6),
+    fl.OddPairSum("bf16", flush_operands=True),
+    fl.FusedPairSum("tf32", input_b="fp16", block=10, flush_operands=True),
+    fl.PhasedSum("tf32", input_b="bf16", block=32, phases=(1, 3), wormhole=True),
+    fl.PhasedSum("tf32", block=32, output="bf16"),
 ]
 
 
@@ -198,6 +204,10 @@ def test_large_products_on_any_number_of_threads(unit, rng, threads):
         fl.matrix_unit("cdna3", "bf16"),
         fl.matrix_unit("cdna3", "tf32"),
         fl.LaneSum("bf16", block=16, lanes=2),
+        fl.matrix_unit("arm-bfmmla", "bf16"),
+        fl.matrix_unit("power10", "bf16"),
+        fl.matrix_unit("tensix", "bf16", "bf16"),
+        fl.matrix_unit("tensix", "tf32"),
     ],
     ids=label,
 )
@@ -229,6 +239,7 @@ def spread(rng, shape, low, high, zeros=0.0):
 
 QUICK = [
     *(fl.matrix_unit(arch, x) for arch in ("hopper", "ampere", "cdna3") for x in ("bf16", "fp16")),
+    *(fl.matrix_unit(arch, "bf16") for arch in ("arm-bfmmla", "power10", "tensix")),
     fl.matrix_unit("volta", "fp16"),
     fl.matrix_unit("hopper", "e4m3"),
     fl.matrix_unit("blackwell", "e5m2"),

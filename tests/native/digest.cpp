@@ -192,7 +192,8 @@ class Run {
       const char* name;
       Family family;
       Narrowing read, result;
-      int block, bits = 0, floor = -133, lanes = 1, group = 1, scale_block = 0;
+      int block, bits = 0, floor = -133, lanes = 1, group = 1, scale_block = 0, phases = 0;
+      bool wormhole = false;
     };
     const Row rows[] = {
         {"volta", aligned, kHalf, kSingle, 4, 23},
@@ -211,15 +212,22 @@ class Run {
         {"cdna3", lanes, kBfloat, kSingle, 8},
         {"cdna3 fp16", lanes, kHalf, kSingle, 8},
         {"cdna3 fp8", lanes, kE5m2fnuz, kSingle, 16, 0, 0, 2},
+        {"arm", odd_pairs, kBfloat, kSingle, 4},
+        {"power10", fused_pairs, kBfloat, kSingle, 2},
+        {"x86 pairs", saturating_pairs, kE5m2fnuz, kSingle, 2},
+        {"tensix", phased, kTf32, kSingle, 16, 0, 0, 1, 1, 0, 0b1111},
+        {"tensix to bf16", phased, kBfloat, kBfloat, 32, 0, 0, 1, 1, 0, 0b0011},
+        {"wormhole", phased, kHalf, kSingle, 16, 0, 0, 1, 1, 0, 0b1111, true},
     };
     for (const Row& r : rows) {
       const int lowest = r.read.min_exponent;
       const float flush = r.family == pairwise ? std::ldexp(1.0f, lowest) : 0;
       const bool toward_zero = r.result.min_exponent == -126;
-      product(r.name,
-              MatrixUnit{r.family, r.block, lowest, lowest, flush, flush, r.result, toward_zero,
-                         r.bits, r.floor, r.lanes, r.group, r.scale_block, -127},
-              r.read, r.result, range);
+      product(
+          r.name,
+          MatrixUnit{r.family, r.block, lowest, lowest, flush, flush, r.result, toward_zero, r.bits,
+                     r.floor, r.lanes, r.group, r.scale_block, -127, r.phases, r.wormhole},
+          r.read, r.result, range);
     }
   }
 

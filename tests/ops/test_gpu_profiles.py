@@ -5,13 +5,13 @@ import pytest
 import fakelowp as fl
 from fakelowp import ops
 from fakelowp.arithmetic.catalog import PROFILES
-from fakelowp.arithmetic.devices.gpus import GPUS
+from fakelowp.arithmetic.devices.matrix_units import DEVICES
 from fakelowp.testing import assert_same_bits, assert_within, matmul_bound
 from fakelowp.testing.generate.samples import KINDS, sample
 
 from support.models import normal, parse
 
-GPU_PROFILES = [name for name in PROFILES if name.rpartition("-")[0] in GPUS]
+GPU_PROFILES = [name for name in PROFILES if name.rpartition("-")[0] in DEVICES]
 A, B = normal(5, 300), normal(300, 7)
 FP8 = dataclasses.replace(fl.get_profile("h100-e4m3"), storage="fp32")
 
@@ -20,7 +20,7 @@ FP8 = dataclasses.replace(fl.get_profile("h100-e4m3"), storage="fp32")
 def test_a_profile_is_its_instruction_and_one_rounding(name, backend):
     profile = fl.get_profile(name.upper())
     a, b = (fl.round(100 * x, profile.unit.input, saturate=True) for x in (A, B))
-    expected = fl.round(fl.mma(a, b, None, fl.matrix_unit(*name.split("-"))), profile.storage)
+    expected = fl.round(fl.mma(a, b, None, fl.matrix_unit(*name.rsplit("-", 1))), profile.storage)
     session = fl.Session(
         parse("(float[m, k] a) => (y) { y = MatMul(a, b) }", b=100 * B),
         profile=name,
@@ -80,7 +80,9 @@ def test_the_list_of_profiles_has_both_kinds(cli):
         assert name in (declared if profile.dtypes == "declared" else casting)
 
 
-@pytest.mark.parametrize("name", ["h100", "h100+tf32", "mi300x-e4m3fnuz"])
+@pytest.mark.parametrize(
+    "name", ["h100", "h100+tf32", "mi300x-e4m3fnuz", "arm-bfmmla", "power10", "tensix+tf32"]
+)
 def test_a_printed_profile_is_the_profile(name, cli, tmp_path):
     (tmp_path / "my.toml").write_text(cli("profiles", name)[1])
     assert fl.get_profile(tmp_path / "my.toml") == fl.get_profile(name)

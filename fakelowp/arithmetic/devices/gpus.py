@@ -5,14 +5,13 @@ of Xie, Wang, Yang and Yang's MMA-Sim (arXiv:2511.10909). Each row of `ROWS` say
 rests on. docs/matrix-units.md has the formulas that the parameters go into.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from fakelowp._messages import listing
-from fakelowp.arithmetic.fields import one_of
-from fakelowp.arithmetic.formats import FORMATS, Format, FormatLike, get_format
+from fakelowp.arithmetic.devices.rows import Scaling, UnitRow
+from fakelowp.arithmetic.formats import Format
 from fakelowp.arithmetic.units import (
     AlignedSum,
     Chain,
@@ -37,26 +36,8 @@ class Source(NamedTuple):
     in_mmasim: bool = True
 
 
-class Scaling(NamedTuple):
-    """Each operand has one scale of the format `scale` per `block` values of k."""
-
-    scale: str
-    block: int
-
-
 @dataclass(frozen=True, kw_only=True)
-class Row:
-    """The unit that each of `architectures` has for each of `inputs`.
-
-    `make` is a family of units.py with its parameters, and takes the formats and the scaling.
-    """
-
-    architectures: tuple[str, ...]
-    inputs: tuple[str, ...]
-    output: str
-    variant: str | None = None
-    scaling: Scaling | None = None
-    make: Callable[..., Unit]
+class Row(UnitRow):
     source: Source
 
 
@@ -308,7 +289,6 @@ ROWS = [
         source=_SIMULATED,
     ),
 ]
-ARCHITECTURES = list(dict.fromkeys(name for row in ROWS for name in row.architectures))
 
 GPUS = {
     "v100": "volta",
@@ -323,56 +303,6 @@ GPUS = {
 }
 
 
-def matrix_unit(
-    arch: str,
-    input: FormatLike,
-    output: FormatLike = "fp32",
-    *,
-    input_b: FormatLike | None = None,
-    variant: str | None = None,
-    scale: str | None = None,
-    scale_block: int | None = None,
-) -> Unit:
-    """The unit of an architecture ("hopper") or a GPU ("h100") for the given formats.
-
-    `variant` is "widened" (fp8 through mma.sync), "m8n8k4", "legacy-bf16" or "fp4-grouped".
-    `scale` is "ue8m0" or "ue4m3", one per `scale_block` values of k (32 and 16 by default).
-    """
-    arch = one_of("architecture", arch, [*ARCHITECTURES, *GPUS])
-    a, b, result = get_format(input), get_format(input_b or input), get_format(output)
-    if a != b and max(a.bits, b.bits) > 8:
-        raise ValueError(
-            f"input and input_b may differ only at 8 bits or fewer, not as {a} and {b}"
-        )
-    if scale_block and not scale:
-        raise ValueError("scale_block needs a scale: 'ue8m0' or 'ue4m3'")
-    scaling, scale_fields = None, {}
-    if scale:
-        scale = one_of("scale", scale, ["ue8m0", "ue4m3"])
-        scaling = Scaling(scale, scale_block or (32 if scale == "ue8m0" else 16))
-        scale_fields = {"scale": scaling.scale, "scale_block": scaling.block}
-    variant = variant.lower() if isinstance(variant, str) else variant
-
-    rows = [row for row in ROWS if GPUS.get(arch, arch) in row.architectures]
-    for row in rows:
-        has_inputs = a.name in row.inputs and b.name in row.inputs
-        if has_inputs and (row.output, row.variant, row.scaling) == (result.name, variant, scaling):
-            return row.make(a, input_b=b, output=result, **scale_fields)
-    wanted = _describe(dict.fromkeys([a.name, b.name]), result.name, variant, scaling)
-    known = [_describe(row.inputs, row.output, row.variant, row.scaling) for row in rows]
-    raise ValueError(f"{arch} has no unit for {wanted}; it has: {listing(known)}")
-
-
-def _describe(
-    inputs: Iterable[str], output: str, variant: str | None, scaling: Scaling | None
-) -> str:
-    formats = f"{'/'.join(inputs)} to {output}"
-    details = [f"variant {variant}"] if variant else []
-    if scaling:
-        details.append(f"{scaling.scale} per {scaling.block}")
-    return f"{formats} ({', '.join(details)})" if details else formats
-
-
 def _evidence(gpu: str, source: Source) -> str:
     scope = "Covers the matrix instruction, not a library's whole GEMM or other operators."
     if gpu.upper() not in source.measured_on:
@@ -384,8 +314,7 @@ def _evidence(gpu: str, source: Source) -> str:
 
 def gpu_units() -> Iterator[tuple[str, Unit, str]]:
     """For each GPU and input format: the profile's name, its unit, and the evidence for it."""
-    plain = [row for row in ROWS if row.output == "fp32" and not row.variant and not row.scaling]
     for gpu, arch in GPUS.items():
-        for row in (row for row in plain if arch in row.architectures):
-            for name in row.inputs:
-                yield f"{gpu}-{name}", matrix_unit(arch, FORMATS[name]), _evidence(gpu, row.source)
+        for row in ROWS:
+            for unit in row.default_units(arch):
+                yield f"{gpu}-{unit.input}", unit, _evidence(gpu, row.source)

@@ -12,8 +12,11 @@ from fakelowp.arithmetic.units import (
     AlignedSum,
     Chain,
     ExactSum,
+    FusedPairSum,
     LaneSum,
+    OddPairSum,
     PairwiseSum,
+    PhasedSum,
     Unit,
     WidenedSum,
 )
@@ -29,7 +32,7 @@ def _grid(make: Callable[..., Unit], *arguments: Any, **choices: Iterable[Any]) 
 
 
 def short_block_units(input: Format, output: Format, epilogue: bool) -> Iterator[Unit]:
-    """Every chain, and every unit with a block of at most 4, the plainest first.
+    """Every chain, and every unit with a block of at most 4, the plainest first; then Tensix.
 
     Three products cannot tell a block of 4 from a longer one.
     """
@@ -59,11 +62,16 @@ def short_block_units(input: Format, output: Format, epilogue: bool) -> Iterator
                     rounding=["toward_zero", "nearest_even"],
                     **sized,
                 )
+        yield from _grid(FusedPairSum, input, output=[result])
+        yield from _grid(OddPairSum, input, block=[4, 2], output=[result])
+        fidelities = [range(count) for count in (4, 3, 2, 1)]
+        yield from _grid(PhasedSum, input, output=[result], phases=fidelities, wormhole=_BOTH)
 
 
 def with_every_block(units: Iterable[Unit]) -> Iterator[Unit]:
     for unit in units:
-        if isinstance(unit, Chain) or unit.block < 4:
+        # A longer block of pairs would change only the sign of a zero.
+        if isinstance(unit, Chain | OddPairSum) or unit.block < 4:
             yield unit
         else:
             yield from _grid(replace, unit, block=range(4, LONGEST_BLOCK + 1))

@@ -15,6 +15,7 @@ from fakelowp.arithmetic.units import (
     AlignedSum,
     Chain,
     PairwiseSum,
+    PhasedSum,
     Unit,
     WidenedSum,
 )
@@ -58,6 +59,11 @@ def native_unit(unit: Unit) -> _native.Chain | _native.MatrixUnit:
     flushes = unit.flush_operands or isinstance(unit, PairwiseSum)
     flush_a, flush_b = (format.smallest_normal * flushes for format in unit.inputs)
     common = _native.Family[FAMILY_NAMES[type(unit)]], unit.block, *lowest, flush_a, flush_b
+    if isinstance(unit, PhasedSum):
+        result, phases = Conversion(unit.output), sum(1 << phase for phase in unit.phases)
+        return _native.MatrixUnit(
+            *common, native_conversion(result), phases=phases, wormhole=unit.wormhole
+        )
     if not isinstance(step, AlignedSum):
         return _native.MatrixUnit(
             *common, native_conversion(TO_FP32), lanes=getattr(unit, "lanes", 1)

@@ -21,11 +21,15 @@ from fakelowp.arithmetic.units import (
     AlignedSum,
     BlockUnit,
     ExactSum,
+    FusedPairSum,
     LaneSum,
+    OddPairSum,
     PairwiseSum,
+    PhasedSum,
     WidenedSum,
 )
 from fakelowp.kernels.reference.rounding import add_to_odd, convert, round_doubles
+from fakelowp.kernels.reference.tensix import phased_block
 
 # Exponents below any real one. float64 has the first as a power of two, and the second stays below
 # the first when any real exponent is added to it.
@@ -205,10 +209,44 @@ def _pairwise(unit: PairwiseSum, c: Array, a: Array, b: Array) -> Array:
     return flushed(c + terms[..., 0])
 
 
+def _odd_pairs(unit: OddPairSum, c: Array, a: Array, b: Array) -> Array:
+    """One BFDOT of Arm, or with two pairs, one BFMMLA."""
+
+    def flushed(x: Array, format: Format) -> Array:
+        return np.where(np.abs(x) < format.smallest_normal, np.copysign(0.0, x), x)
+
+    def rounded(x: Array) -> Array:
+        """To odd. What lies beyond float32's last binade becomes infinite all the same."""
+        odd = round_doubles(flushed(x, FP32), Conversion(FP32), "odd")
+        return np.where(np.abs(x) >= _PRODUCT_OVERFLOW, x * np.inf, odd)
+
+    # Subnormal inputs keep only their signs.
+    a, b, c = map(flushed, (a, b, c), (*unit.inputs, FP32))
+
+    # Multiply, add each pair, and add that to c. Every one of these results is rounded.
+    products = rounded(a * b)
+    for k in range(0, unit.block, 2):
+        pair = rounded(add_to_odd(products[..., k], products[..., k + 1]))
+        c = rounded(add_to_odd(c, pair))
+    return c
+
+
+def _fused_pairs(unit: FusedPairSum, c: Array, a: Array, b: Array) -> Array:
+    """One rank-2 update of POWER10 for each pair."""
+    products, c = a * b, c.astype(np.float32)
+    for k in range(0, unit.block, 2):
+        # Round the pair's exact sum to the nearest float32, and add c as IEEE 754 does.
+        c = c + add_to_odd(products[..., k], products[..., k + 1]).astype(np.float32)
+    return c
+
+
 _STEPS: dict[type, Callable[..., Any]] = {
     AlignedSum: _aligned,
     WidenedSum: _widened,
     LaneSum: _lanes,
     ExactSum: _exact,
     PairwiseSum: _pairwise,
+    OddPairSum: _odd_pairs,
+    FusedPairSum: _fused_pairs,
+    PhasedSum: phased_block,
 }

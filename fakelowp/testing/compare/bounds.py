@@ -15,15 +15,25 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profil
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import FP32, Format, FormatLike, get_format
 from fakelowp.arithmetic.selectors import NodeLabels
-from fakelowp.arithmetic.units import AlignedSum, BlockUnit, Chain, PairwiseSum, Unit
+from fakelowp.arithmetic.units import (
+    AlignedSum,
+    BlockUnit,
+    Chain,
+    OddPairSum,
+    PairwiseSum,
+    PhasedSum,
+    Unit,
+)
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.reference.rounding import flush
+from fakelowp.kernels.reference.tensix import multiplied_pieces
 from fakelowp.ops.api.arrays import product_numerics, to_declared, to_floats
 from fakelowp.ops.core.context import matmul_shape
 from fakelowp.testing.compare.comparison import Comparison, Pair
 
 _DOUBLE_ROUNDOFF = 2.0**-52
+_FLUSHING = OddPairSum, PairwiseSum, PhasedSum  # Of subnormal operands, products and sums.
 
 
 @dataclass(frozen=True)
@@ -82,10 +92,26 @@ def _block_errors(unit: BlockUnit, terms: int) -> _Errors:
     floor = max(2.0 ** getattr(unit, "exponent_floor", -126), result.smallest_normal)
     lost = (
         3 * result.smallest_normal
-        if isinstance(unit, PairwiseSum)
+        if isinstance(unit, _FLUSHING)
         else 2 * (step * floor + result.smallest_subnormal)
     )
     return _Errors(float(growth - 1), float(terms * lost * growth), result.max)
+
+
+def _phased_errors(unit: PhasedSum, terms: int) -> _Errors:
+    """Each term may have instructions to itself, one per phase, which align three values and round.
+
+    Seven products of a group may each lose 2^-11 of the eighth, and a little in the later phases.
+    """
+    if unit.wormhole and unit.output == FP32:  # Its erratum can make a sum 16 times its terms.
+        return _Errors(np.inf, np.inf, unit.output.max)
+    instructions = terms * len(unit.phases)
+    alignment = 2.0**-24 + (0 if unit.output == FP32 else 2.0**-11)
+    growth = (1 + 2.0**-8) * np.float64(1 + 4 * alignment + unit.output.eps / 2) ** instructions
+    # A group that underflows is dropped, and a zero product weighs as two of the smallest values.
+    smallest_weight = unit.input.smallest_normal**2
+    lost = 3 * unit.output.smallest_normal + 3 * alignment * smallest_weight
+    return _Errors(float(growth - 1), float(instructions * lost * growth), unit.output.max)
 
 
 def _interval(
@@ -115,18 +141,22 @@ def dot_interval(
 ) -> tuple[Floats, Floats]:
     a, b = (reference.round(x, to).astype(np.float64) for x, to in zip((a, b), read, strict=True))
     smallest = [format.smallest_normal for format in unit.inputs]
-    if isinstance(unit, PairwiseSum) or (isinstance(unit, BlockUnit) and unit.flush_operands):
+    if isinstance(unit, _FLUSHING) or (isinstance(unit, BlockUnit) and unit.flush_operands):
         a, b = (x * ~(np.abs(x) < limit) for x, limit in zip((a, b), smallest, strict=True))
     if isinstance(unit, Chain) and unit.flush_products:
         a, b = map(flush, (a, b), smallest)
     start, terms = 0 if c is None else c.astype(np.float64), a.shape[-1] + (c is not None)
     sizes = [np.abs(a), np.abs(b)]
+    exact: Any = a @ b
     if isinstance(unit, Chain):
         errors = _chain_errors(unit, terms)
+    elif isinstance(unit, PhasedSum):  # The bits that no phase multiplies are lost in any order.
+        exact = sum(np.matmul(*multiplied_pieces(a, b, phase)) for phase in unit.phases)
+        errors = _phased_errors(unit, terms)
     else:  # A subnormal operand aligns the others as if it were normal.
         sizes = [np.maximum(x, limit * (x > 0)) for x, limit in zip(sizes, smallest, strict=True)]
         errors = _block_errors(unit, terms)
-    return _interval(a @ b + start, sizes[0] @ sizes[1] + np.abs(start), terms, errors, write)
+    return _interval(exact + start, sizes[0] @ sizes[1] + np.abs(start), terms, errors, write)
 
 
 def sum_interval(
