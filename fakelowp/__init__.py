@@ -3,9 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from fakelowp import orders
+from fakelowp.arithmetic.attention import Attention
 from fakelowp.arithmetic.catalog import get_profile
 from fakelowp.arithmetic.devices.matrix_units import matrix_unit
 from fakelowp.arithmetic.formats import Format, get_format
+from fakelowp.arithmetic.functions import Steps, Table
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import Select
@@ -20,7 +23,12 @@ from fakelowp.arithmetic.units import (
     PhasedSum,
     WidenedSum,
 )
-from fakelowp.errors import CastProfileWarning, HostFallbackWarning, UnmatchedRuleWarning
+from fakelowp.errors import (
+    CastProfileWarning,
+    HostFallbackWarning,
+    UndescribedKernelWarning,
+    UnmatchedRuleWarning,
+)
 from fakelowp.kernels import get_num_threads, set_num_threads
 from fakelowp.ops import matmul, mma, round
 
@@ -39,6 +47,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AlignedSum",
+    "Attention",
     "Backend",
     "CastProfileWarning",
     "Chain",
@@ -54,6 +63,9 @@ __all__ = [
     "Rule",
     "Select",
     "Session",
+    "Steps",
+    "Table",
+    "UndescribedKernelWarning",
     "UnmatchedRuleWarning",
     "WidenedSum",
     "compare",
@@ -67,6 +79,7 @@ __all__ = [
     "matrix_unit",
     "mma",
     "offload",
+    "orders",
     "probe",
     "round",
     "set_num_threads",

@@ -1,11 +1,15 @@
 """Wording shared by error messages."""
 
 import difflib
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 
 from fakelowp.errors import UnknownNameError
 
 _LONGEST_LIST = 16
+_NOT_THE_CALLER = "fakelowp", "torch", "contextlib", "numpy"
 
 
 def listing(names: Sequence[str]) -> str:
@@ -33,3 +37,11 @@ def printable(text: object) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def warn_at_caller(warning: Warning) -> None:
+    """At the user's line, which lies beyond an unknown number of PyTorch's frames and ours."""
+    frames = traceback.walk_stack(sys._getframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    levels = (n for n, name in enumerate(packages, 1) if name not in _NOT_THE_CALLER)
+    warnings.warn(warning, stacklevel=next(levels, 1))

@@ -62,6 +62,8 @@ class Unary(enum.Enum):
 
     cos = 19
 
+    exponent = 20
+
 class Binary(enum.Enum):
     add = 0
 
@@ -77,6 +79,10 @@ class Binary(enum.Enum):
 
     pow = 6
 
+    copysign = 7
+
+    scale = 8
+
 class Reduction(enum.Enum):
     sum = 0
 
@@ -86,16 +92,59 @@ class Reduction(enum.Enum):
 
     min = 3
 
+    dot = 4
+
+    running_mean = 5
+
+    running_squares = 6
+
+class Flush(enum.Enum):
+    none = 0
+
+    signed = 1
+
+    positive = 2
+
 class Narrowing:
-    def __init__(self, mantissa_bits: int, min_exponent: int, largest: float, overflow: float, signed_zero: bool) -> None: ...
+    def __init__(self, mantissa_bits: int, min_exponent: int, largest: float, overflow: float, signed_zero: bool, mode: Rounding, flush: Flush) -> None: ...
 
-def round(x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], to: Narrowing, mode: Rounding, seed: int) -> None: ...
+def round(x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], to: Narrowing, seed: int) -> None: ...
 
-def round_doubles(x: Annotated[NDArray[numpy.float64], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], to: Narrowing, mode: Rounding, seed: int) -> None: ...
+def round_doubles(x: Annotated[NDArray[numpy.float64], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], to: Narrowing, seed: int) -> None: ...
 
 def reduce(op: Reduction, x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
 
 def distance(found: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], wanted: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)]) -> tuple[float, float]: ...
+
+class OrderKind(enum.Enum):
+    chain = 0
+
+    halves = 1
+
+    neighbours = 2
+
+    lanes = 3
+
+    blocks = 4
+
+    parts = 5
+
+    cascade = 6
+
+class Tail(enum.Enum):
+    dealt = 0
+
+    first_lane = 1
+
+    before = 2
+
+    after = 3
+
+class Order:
+    def __init__(self, kind: OrderKind, accumulator: Narrowing, count: int = 1, size: int = 1, multiple: int = 1, tail: Tail = Tail.dealt, start_joins_first: bool = False, partial: Narrowing | None = None, each: Order | None = None, combine: Order | None = None, rest: Order | None = None) -> None: ...
+
+class SumSteps:
+    def __init__(self, order: Order, length: int, has_start: bool, unit_output: Narrowing | None) -> None: ...
 
 class Family(enum.Enum):
     aligned = 0
@@ -127,7 +176,7 @@ class Packed:
 
 def pack(b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], read: Narrowing) -> Packed: ...
 
-def dot(a: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], packed: Packed | None, out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], accumulate: bool, unit: Chain | MatrixUnit, read_a: Narrowing, read_b: Narrowing, write: Narrowing, scale_a: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None, scale_b: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None) -> None: ...
+def dot(a: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], packed: Packed | None, out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], accumulate: bool, unit: Chain | MatrixUnit, read_a: Narrowing, read_b: Narrowing, write: Narrowing, scale_a: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None, scale_b: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None, sum_steps: SumSteps | None) -> None: ...
 
 class Element(enum.Enum):
     float32 = 0
@@ -173,13 +222,15 @@ class Formula:
 
     def compare(self, op: Comparison, operands: Sequence[int]) -> None: ...
 
-    def fma(self, operands: Sequence[int]) -> None: ...
+    def fma(self, to: Narrowing, operands: Sequence[int]) -> None: ...
 
     def select(self, operands: Sequence[int]) -> None: ...
 
     def convert(self, to: Narrowing, operands: Sequence[int]) -> None: ...
 
     def reduce(self, op: Reduction, sum_block: int, operands: Sequence[int]) -> None: ...
+
+    def sum_in_order(self, op: Reduction, order: Order, operands: Sequence[int]) -> None: ...
 
     def look_up(self, key: Element, table: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], operands: Sequence[int]) -> None: ...
 
@@ -198,7 +249,7 @@ class Plan:
 
     def evaluate(self, application: Application) -> None: ...
 
-    def dot(self, a: View, b: View | None, packed: Packed | None, row_offsets: Annotated[NDArray[numpy.int64], dict(order='C', device='cpu', writable=False)] | None, column_offsets: Annotated[NDArray[numpy.int64], dict(order='C', device='cpu', writable=False)] | None, out: View, accumulate: bool, unit: Chain | MatrixUnit, read_a: Narrowing, read_b: Narrowing, write: Narrowing, epilogue: Application | None) -> None: ...
+    def dot(self, a: View, b: View | None, packed: Packed | None, row_offsets: Annotated[NDArray[numpy.int64], dict(order='C', device='cpu', writable=False)] | None, column_offsets: Annotated[NDArray[numpy.int64], dict(order='C', device='cpu', writable=False)] | None, out: View, accumulate: bool, unit: Chain | MatrixUnit, read_a: Narrowing, read_b: Narrowing, write: Narrowing, epilogue: Application | None, sum_steps: SumSteps | None) -> None: ...
 
     def copy(self, source: View, target: View) -> None: ...
 

@@ -18,6 +18,7 @@ __all__ = [
     "NodeError",
     "NodeTypeError",
     "ProfileError",
+    "UndescribedKernelWarning",
     "UnknownNameError",
     "UnmatchedRuleWarning",
     "Unsupported",
@@ -78,6 +79,10 @@ class HostFallbackWarning(UserWarning):
 
 class UnmatchedRuleWarning(UserWarning):
     """A profile's rule, or an entry of `keep_fp32`, selects nothing."""
+
+
+class UndescribedKernelWarning(UserWarning):
+    """The real device would run a kernel that the profile does not describe."""
 
 
 class CastProfileWarning(UserWarning):

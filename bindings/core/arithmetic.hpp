@@ -2,9 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <variant>
 
 namespace fakelowp {
+
+enum class Rounding { nearest_even, nearest_away, toward_zero, up, down, odd, stochastic };
+
+// What becomes of a rounded value below the smallest normal one.
+enum class Flush { none, keeping_sign, positive };
 
 // A rounding into a format that float32 contains.
 struct Narrowing {
@@ -13,9 +19,18 @@ struct Narrowing {
   float largest;
   float overflow;  // What a magnitude beyond `largest` becomes: infinity, NaN or `largest`.
   bool signed_zero;
+  Rounding mode = Rounding::nearest_even;
+  Flush flush = Flush::none;
 };
 
-enum class Rounding { nearest_even, nearest_away, toward_zero, up, down, odd, stochastic };
+constexpr bool is_plain(const Narrowing& n) {
+  return n.mode == Rounding::nearest_even && n.flush == Flush::none;
+}
+
+constexpr bool is_float32(const Narrowing& n) {
+  return n.mantissa_bits == 23 && n.min_exponent == -126 && is_plain(n) &&
+         n.overflow == std::numeric_limits<float>::infinity();
+}
 
 // One product and one addition per k, ascending.
 struct Chain {
@@ -83,11 +98,13 @@ enum class Unary {
   erf,
   sin,
   cos,
+  exponent,
 };
 
-enum class Binary { add, sub, mul, div, max, min, pow };
+enum class Binary { add, sub, mul, div, max, min, pow, copysign, scale };
 
-enum class Reduction { sum, prod, max, min };
+// The last three need an order. `dot` sums the fused products of two operands.
+enum class Reduction { sum, prod, max, min, dot, running_mean, running_squares };
 
 enum class TableFunction { sigmoid, tanh, swish };
 constexpr int kHalfValues = 1 << 16, kTanhSegments = 118;

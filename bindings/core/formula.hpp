@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/layout.hpp"
+#include "core/orders.hpp"
 
 namespace fakelowp {
 
@@ -36,8 +37,8 @@ struct MufuRow {
 // Each reads the fields that its opcode has. Operands are earlier instructions.
 struct Instruction {
   Opcode opcode;
-  // A Unary, Binary, Comparison or Reduction; the input to load; or the Element, half or bfloat,
-  // whose encoding of the operand indexes `table`.
+  // A Unary, Binary, Comparison or Reduction; the input to load; or the Element whose encoding of
+  // the operand indexes `table`, where float32 means that the operand is the index itself.
   int function = 0;
   std::vector<int> operands;
   float constant = 0;
@@ -45,6 +46,8 @@ struct Instruction {
   Index sum_block = 0;  // A sum adds blocks of this many terms, then their sums likewise.
   const float* table = nullptr;
   const MufuRow* mufu_rows = nullptr;
+  Index table_size = 0;                          // Of `table`.
+  std::shared_ptr<const Order> order = nullptr;  // Of a sum, in place of `sum_block`.
 };
 
 struct Formula {

@@ -20,7 +20,6 @@ struct RoundCall {
   float* out;
   Index size;
   Narrowing narrowing;
-  Rounding mode;
   std::uint64_t seed;
 };
 
@@ -53,6 +52,7 @@ struct DotCall {
   const float* scale_a;  // [batch][rows][runs] for a scaled unit, else null.
   const float* scale_b;  // [batch][runs][columns]
   Index runs;
+  const SumSteps* sum_steps = nullptr;  // Without them, the unit takes all of k in one walk.
   // If these are not float32, `a.data` and `b.data` point to 16-bit values.
   Element a_element = Element::float32;
   Element b_element = Element::float32;

@@ -185,6 +185,8 @@ void Plan::add(const Product& product) {
   call.read_a = product.read_a;
   call.read_b = product.read_b;
   call.write = product.write;
+  call.sum_steps = product.sum_steps.get();
+  require(!call.sum_steps || call.sum_steps->length == call.depth, "the steps are for another k");
 
   Bound epilogue;
   if (product.epilogue) {
@@ -198,7 +200,8 @@ void Plan::add(const Product& product) {
   const Kernels& kernels = product.packed ? *product.packed->kernels : kernels_;
   steps_.push_back([call, epilogue, &kernels, packed = product.packed, a = use(a, false),
                     b = use(b, false), out = use(out, true), row_offsets = product.row_offsets,
-                    column_offsets = product.column_offsets](auto slots) {
+                    column_offsets = product.column_offsets,
+                    sum_steps = product.sum_steps](auto slots) {
     DotCall now = call;
     now.a.data = reinterpret_cast<const float*>(a.in(slots));
     now.b.data = reinterpret_cast<const float*>(b.in(slots));

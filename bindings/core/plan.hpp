@@ -43,6 +43,7 @@ struct Product {
   Narrowing write;
   // Its first input is `out`, which then need not be written.
   std::optional<Application> epilogue;
+  std::shared_ptr<const SumSteps> sum_steps = nullptr;
 };
 
 class Plan {

@@ -147,7 +147,7 @@ void advance(const DotCall& call, const Block& block) {
 }
 
 bool is_bfloat(const Narrowing& n) {
-  return n.mantissa_bits == 7 && n.min_exponent == -126 && n.overflow == kInfinity;
+  return n.mantissa_bits == 7 && n.min_exponent == -126 && n.overflow == kInfinity && is_plain(n);
 }
 
 }  // namespace

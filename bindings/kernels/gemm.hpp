@@ -101,6 +101,9 @@ bool reads_packed(const DotCall& call);
 bool is_thin(const DotCall& call);
 void thin_dot(const DotCall& call);
 
+bool is_ordered_chain(const DotCall& call);
+void ordered_chain_dot(const DotCall& call);
+
 bool is_depthwise(const DotCall& call);
 void depthwise_dot(const DotCall& call);
 

@@ -2,7 +2,7 @@
 #include "kernels/passes.hpp"
 
 #include "kernels/elements.hpp"
-#include "kernels/functions.hpp"
+#include "kernels/wide.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
@@ -102,6 +102,26 @@ F32 nearest_away(F32 x) { return round_away(x); }
 F32 sign(F32 x) { return abs(x) > 0 ? with_sign_of(splat(1), x) : abs(x); }
 F32 root(F32 x) { return sqrt(x); }
 
+// As a double, every float32 but zero is normal.
+F64 exponent(F64 x) {
+  constexpr double kLastPlaceIsOne = 0x1p52;
+  const F64 field = (F64)((U64)abs(x) >> 52 | (U64)splat<F64>(kLastPlaceIsOne)) - kLastPlaceIsOne;
+  return x == 0 ? splat<F64>(-kInfinity) : abs(x) < kInfinity ? field - 1023 : abs(x);
+}
+
+// x * 2^n is exact as a double, and no larger n can change its float32.
+F32 scaled(F32 x, F32 n) {
+  constexpr double kShifter = 0x1.8p52, kLargestShift = 300;
+  const auto exactly = [](F64 wide, F64 shift) {
+    const U64 whole = (U64)(clamp(shift, -kLargestShift, kLargestShift) + kShifter);
+    return shift == shift ? wide * (F64)((whole + 1023) << 52) : shift;
+  };
+  return in_double(exactly, x, n);
+}
+
+// Processors differ in the sign of a NaN that they make, so it does not count.
+F32 signed_like(F32 a, F32 b) { return b == b ? with_sign_of(abs(a), b) : abs(a); }
+
 F32 add(F32 a, F32 b) { return a + b; }
 F32 subtract(F32 a, F32 b) { return a - b; }
 F32 multiply(F32 a, F32 b) { return a * b; }
@@ -117,6 +137,21 @@ F32 less(F32 a, F32 b) { return truth(a < b); }
 F32 less_equal(F32 a, F32 b) { return truth(a <= b); }
 F32 choose(F32 condition, F32 a, F32 b) { return condition != 0 ? a : b; }
 F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
+
+void fma_and_convert(const Pass& pass, const Piece& piece) {
+  const auto once = [to = pass.narrow.narrowing()](F64 a, F64 b, F64 c) {
+    const F64 error = add_with_error(c, a * b);
+    return round_in_its_mode(to_odd(c, error), to);
+  };
+  map<true, Each, Each, Each>(pass, piece, [&](auto... x) { return in_double(once, x...); });
+}
+
+void look_up_by_index(const Pass& pass, const Piece& piece) {
+  const float last = static_cast<float>(pass.table_size - 1);
+  map<false, Each>(pass, piece, [table = pass.table, last](F32 x) {
+    return x == x ? gather(table, to_int(x > 0 ? at_most(x, splat(last)) : F32{})) : x;
+  });
+}
 
 void convert(const Pass& pass, const Piece& piece) {
   pass.narrow.specialise([&](auto narrow) { map<false, Each>(pass, piece, narrow); });
@@ -220,6 +255,7 @@ Pass::Run unary_pass(Unary op) {
     case Unary::erf:        return through_double<erf>;
     case Unary::sin:        return through_double<sin>;
     case Unary::cos:        return through_double<cos>;
+    case Unary::exponent:   return through_double<exponent>;
   }
   // clang-format on
   return cheap<identity, Each>;
@@ -234,6 +270,8 @@ Pass::Run binary_pass(Binary op, PerRow per_row) {
     case Binary::div: return rounding_pass<divide>(per_row);
     case Binary::max: return exact_pass<larger>(per_row);
     case Binary::min: return exact_pass<smaller>(per_row);
+    case Binary::copysign: return exact_pass<signed_like>(per_row);
+    case Binary::scale: return exact_pass<scaled>(per_row);
     case Binary::pow: break;
   }
   // clang-format on
@@ -245,12 +283,15 @@ Pass::Run compare_pass(Comparison op, PerRow per_row) {
   return op == Comparison::less ? exact_pass<less>(per_row) : exact_pass<less_equal>(per_row);
 }
 
-Pass::Run fma_pass() { return cheap<multiply_add, Each, Each, Each>; }
+Pass::Run fma_pass(const Narrowing& to) {
+  return is_float32(to) ? cheap<multiply_add, Each, Each, Each> : fma_and_convert;
+}
 Pass::Run select_pass() { return cheap<choose, Each, Each, Each>; }
 Pass::Run convert_pass() { return convert; }
 Pass::Run spread_pass() { return cheap<identity, Same>; }
 
 Pass::Run look_up_pass(Element key) {
+  if (key == Element::float32) return look_up_by_index;
   return key == Element::half ? look_up<Element::half> : look_up<Element::bfloat>;
 }
 

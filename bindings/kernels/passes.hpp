@@ -52,6 +52,8 @@ struct Pass {
   Index sum_block = 0;
   const float* table = nullptr;
   const MufuRow* mufu_rows = nullptr;
+  Index table_size = 0;
+  std::shared_ptr<const SumSteps> sum_steps = nullptr;
 };
 
 // Which operands of a binary operation have one value for each row of the piece.
@@ -62,7 +64,7 @@ constexpr bool can_round(Binary op) { return op <= Binary::div; }
 
 Pass::Run unary_pass(Unary op);
 Pass::Run binary_pass(Binary op, PerRow per_row);
-Pass::Run fma_pass();
+Pass::Run fma_pass(const Narrowing& to);
 Pass::Run compare_pass(Comparison op, PerRow per_row);
 Pass::Run select_pass();
 Pass::Run convert_pass();
@@ -72,5 +74,6 @@ Pass::Run spread_pass();  // From one value for each row to one for each element
 Pass::Run load_pass(Element element);
 Pass::Run store_pass(Element element);
 Pass::Run reduce_pass(Reduction op);
+Pass::Run ordered_pass(Reduction op);  // It needs whole rows at once.
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -1,5 +1,7 @@
 // Reductions along another axis than the last. Each output folds its line in order, in its own
 // lane.
+#include <stdexcept>
+
 #include "core/threads.hpp"
 #include "kernels/entry_points.hpp"
 #include "kernels/functions.hpp"
@@ -49,6 +51,7 @@ void reduce(Reduction op, const LinesCall& call) {
     case Reduction::prod: return reduce_with(call, 1, [](F32 a, F32 b) { return a * b; });
     case Reduction::max:  return reduce_with(call, -kInfinity, [](F32 a, F32 b) { return maximum(a, b); });
     case Reduction::min:  return reduce_with(call, kInfinity, [](F32 a, F32 b) { return minimum(a, b); });
+    default: throw std::invalid_argument("this reduction needs an order");
   }
   // clang-format on
 }

@@ -94,7 +94,7 @@ void round(const RoundCall& call) {
   constexpr void (*kByMode[])(const RoundCall&) = {
       round_all<nearest_even>, round_all<nearest_away>, round_all<toward_zero>, round_all<up>,
       round_all<down>,         round_all<odd>,          round_all<stochastic>};
-  kByMode[static_cast<int>(call.mode)](call);
+  kByMode[static_cast<int>(call.narrowing.mode)](call);
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -52,18 +52,30 @@ FAKELOWP_INLINE V round_bits(V x, const Narrowing& to,
   may_overflow |= abs(x) == kInfinity;
   rounded = rounded > largest ? (may_overflow ? splat<V>(to.overflow) : largest) : rounded;
   rounded = x == x ? with_sign_of(rounded, x) : x;
+  if (to.flush != Flush::none) {
+    const V zero = to.flush == Flush::positive ? V{} : with_sign_of(V{}, x);
+    rounded = abs(rounded) < splat<V>(power_of_two<double>(to.min_exponent)) ? zero : rounded;
+  }
   return to.signed_zero ? rounded : rounded + 0;
 }
 
-constexpr bool is_float32(const Narrowing& n) {
-  return n.mantissa_bits == 23 && n.min_exponent == -126 && n.overflow == kInfinity;
+// In the narrowing's own mode, which is not the stochastic one.
+template <class V>
+__attribute__((noinline)) V round_in_its_mode(V x, const Narrowing& to) {
+  using enum Rounding;
+  if (to.mode == toward_zero) return round_bits<toward_zero>(x, to);
+  if (to.mode == nearest_away) return round_bits<nearest_away>(x, to);
+  if (to.mode == up) return round_bits<up>(x, to);
+  if (to.mode == down) return round_bits<down>(x, to);
+  return to.mode == odd ? round_bits<odd>(x, to) : round_bits<nearest_even>(x, to);
 }
 
 constexpr bool is_half(const Narrowing& n) {
-  return n.mantissa_bits == 10 && n.min_exponent == -14 && n.largest == 65504 && n.signed_zero;
+  return n.mantissa_bits == 10 && n.min_exponent == -14 && n.largest == 65504 && n.signed_zero &&
+         is_plain(n);
 }
 
-// Nearest-even rounding of floats, by the cheapest route that the format allows.
+// Rounding of floats, by the cheapest route that the format and the mode allow.
 class Narrower {
  public:
   explicit Narrower(const Narrowing& to)
@@ -76,7 +88,10 @@ class Narrower {
         subnormal_magic_(power_of_two<float>(to.min_exponent + dropped_)),
         largest_(to.largest),
         overflow_(to.overflow),
-        zero_(to.signed_zero ? -0.0f : 0.0f) {}
+        zero_(to.signed_zero ? -0.0f : 0.0f),
+        to_(to) {}
+
+  const Narrowing& narrowing() const { return to_; }
 
   // Calls body(narrow), where `narrow` is this rounding with its route fixed at compile time.
   template <class Body>
@@ -124,6 +139,7 @@ class Narrower {
 
   static Route choose_route(const Narrowing& to) {
     const bool to_infinity = to.overflow == kInfinity;
+    if (!is_plain(to)) return Route::general;
     if (is_float32(to)) return Route::none;
     if (kConvertsHalves && is_half(to) && to_infinity) return Route::half;
     if (kConvertsHalves && is_half(to) && to.overflow == to.largest) return Route::clamped_half;
@@ -142,6 +158,8 @@ class Narrower {
   FAKELOWP_INLINE F32 same_range(F32 x) const { return x == x ? drop_bits(x) : splat(kNaN); }
 
   FAKELOWP_INLINE F32 general(F32 x) const {
+    if (!is_plain(to_)) [[unlikely]]
+      return round_in_its_mode(x, Narrowing(to_));
     const F32 magnitude = abs(x);
     F32 rounded = magnitude >= smallest_normal_ ? drop_bits(magnitude)
                                                 : (magnitude + subnormal_magic_) - subnormal_magic_;
@@ -154,6 +172,7 @@ class Narrower {
   std::uint32_t parity_mask_, below_half_, kept_mask_;
   float smallest_normal_, subnormal_magic_, largest_, overflow_;
   float zero_;  // Adding +0 turns -0 into +0; adding -0 changes nothing.
+  Narrowing to_;
 };
 
 // NNPI's flush: +0 for NaN and for magnitudes below `threshold`.

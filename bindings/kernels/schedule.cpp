@@ -16,6 +16,7 @@ struct Node {
   bool is_full = false;     // Whether it runs piece by piece.
   bool gives_full = false;  // A reduction runs so, but gives a value for each row.
   bool is_store = false;
+  bool reads_whole_rows = false;
   int phase = 0;
   int ready = 0;  // The first phase that can read it.
   int direct_array = kNone;
@@ -23,8 +24,9 @@ struct Node {
 
 class Builder {
  public:
-  Builder(const Formula& formula, const std::vector<Schedule::Array>& arrays, Schedule& schedule)
-      : formula_(formula), arrays_(arrays), schedule_(schedule) {
+  Builder(const Formula& formula, const std::vector<Schedule::Array>& arrays, Index length,
+          Schedule& schedule)
+      : formula_(formula), arrays_(arrays), length_(length), schedule_(schedule) {
     std::vector<int> readers(formula.instructions.size());
     for (const Instruction& instruction : formula.instructions) {
       for (const int operand : instruction.operands) ++readers[operand];
@@ -61,7 +63,7 @@ class Builder {
     node.pass.result = static_cast<int>(nodes.size());
     for (const int operand : operands) {
       node.pass.operands[node.arity++] = operand;
-      node.phase = std::max(node.phase, nodes[operand].ready);
+      node.phase = std::max(node.phase, nodes[operand].ready + node.reads_whole_rows);
     }
     node.ready = node.phase + (node.is_full && !node.gives_full && !node.is_store);
     nodes.push_back(node);
@@ -112,7 +114,8 @@ class Builder {
         break;
       case Opcode::fma:
       case Opcode::select:
-        pass.run = instruction.opcode == Opcode::fma ? fma_pass() : select_pass();
+        pass.run = instruction.opcode == Opcode::fma ? fma_pass(instruction.to) : select_pass();
+        if (instruction.opcode == Opcode::fma) pass.narrow = Narrower(instruction.to);
         for (int& operand : operands) operand = node.is_full ? as_full(operand) : operand;
         break;
       case Opcode::convert:
@@ -122,12 +125,22 @@ class Builder {
       case Opcode::look_up:
         pass.run = look_up_pass(static_cast<Element>(function));
         pass.table = instruction.table;
+        pass.table_size = instruction.table_size;
         break;
       case Opcode::mufu:
         pass.run = mufu_pass(static_cast<Mufu>(function));
         pass.mufu_rows = instruction.mufu_rows;
         break;
       case Opcode::reduce:
+        if (instruction.order) {
+          pass.run = ordered_pass(static_cast<Reduction>(function));
+          pass.sum_steps = std::make_shared<SumSteps>(*instruction.order, length_, false);
+          ++schedule_.reductions;
+          for (int& operand : operands) operand = as_full(operand);
+          node.is_full = false;
+          node.reads_whole_rows = true;
+          break;
+        }
         pass.run = reduce_pass(static_cast<Reduction>(function));
         pass.sum_block = instruction.sum_block;
         pass.array = schedule_.reductions++;
@@ -167,13 +180,15 @@ class Builder {
       if (node.gives_full && is_light && first_use[i] != kNone) node.phase = first_use[i];
       for (int n = 0; n < node.arity; ++n) {
         int& use = first_use[node.pass.operands[n]];
-        use = use == kNone ? node.phase : std::min(use, node.phase);
+        const int needed = node.phase - node.reads_whole_rows;
+        use = use == kNone ? needed : std::min(use, needed);
       }
     }
   }
 
   const Formula& formula_;
   const std::vector<Schedule::Array>& arrays_;
+  const Index length_;
   Schedule& schedule_;
   std::vector<int> values_;  // The node of each instruction.
 };
@@ -190,7 +205,7 @@ Schedule::Schedule(const Formula& formula, const std::vector<Array>& arrays, Ind
   piece_columns = std::min(padded, has_reduction(formula) ? kPieceFloats / kLanes : kPieceFloats);
   tile_rows =
       has_reduction(formula) ? kLanes : std::min(kPieceFloats / piece_columns, kMostTileRows);
-  const std::vector<Node> nodes = Builder(formula, arrays, *this).nodes;
+  const std::vector<Node> nodes = Builder(formula, arrays, length, *this).nodes;
 
   std::vector<int> last_reader(nodes.size(), kNone);
   std::vector<bool> outlives_phase(nodes.size());

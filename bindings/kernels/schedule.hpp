@@ -8,6 +8,9 @@
 // *phase*. A full value that a later phase reads is kept for whole rows. All others share a few
 // pieces' worth of memory, which stays in L1. A float32 array with contiguous rows is read or
 // written where it lies.
+//
+// A sum in a device's order jumps about in its rows. It is a per-row pass at the start of the next
+// phase, and so its operand is kept whole.
 #pragma once
 
 #include <vector>

@@ -36,6 +36,7 @@ void bind_enum(nb::module_& m, const char* name, std::initializer_list<const cha
   for (const char* member : members) bound.value(member, static_cast<Enum>(value++));
 }
 
+void bind_orders(nb::module_& m);
 void bind_dot(nb::module_& m);
 void bind_plans(nb::module_& m);
 void bind_nnpi(nb::module_& m);

@@ -19,7 +19,7 @@ Packed pack(In b, To read) {
 
 // `b` is ignored if `packed` is given.
 void dot(In a, In b, const Packed* packed, Out out, bool accumulate, const Unit& unit, To read_a,
-         To read_b, To write, Scales scale_a, Scales scale_b) {
+         To read_b, To write, Scales scale_a, Scales scale_b, const SumSteps* sum_steps) {
   const Index rows = extent_from_end(a, 2), depth = extent_from_end(a, 1);
   const Index columns = packed ? packed->columns : extent_from_end(b, 1);
   require(depth == (packed ? packed->depth : extent_from_end(b, 2)) &&
@@ -40,11 +40,14 @@ void dot(In a, In b, const Packed* packed, Out out, bool accumulate, const Unit&
                write,
                nullptr,
                nullptr,
-               0};
+               0,
+               sum_steps};
+  require(!sum_steps || sum_steps->length == depth, "the steps are for another k");
   const MatrixUnit* const blocks = std::get_if<MatrixUnit>(&unit);
   require(!blocks || (blocks->block > 0 && blocks->block <= kLongestBlock),
           "the block is too long");
   if (blocks && blocks->scale_block) {
+    require(!sum_steps, "a scaled unit takes k in one walk");
     call.runs = ceil_div(depth, blocks->scale_block);
     const std::size_t per_line = call.batch.size() * call.runs;
     require(scale_a && scale_b && scale_a->size() == per_line * rows &&
@@ -76,7 +79,7 @@ void bind_dot(nb::module_& m) {
   m.def("pack", pack, array("b"), "read"_a);
   m.def("dot", dot, array("a"), array("b"), "packed"_a.none(), array("out"), "accumulate"_a,
         "unit"_a, "read_a"_a, "read_b"_a, "write"_a, array("scale_a").none(),
-        array("scale_b").none());
+        array("scale_b").none(), "sum_steps"_a.none());
 }
 
 }  // namespace fakelowp

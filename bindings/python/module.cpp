@@ -15,10 +15,10 @@ namespace {
 using namespace nb::literals;
 
 template <class T>
-void round(const Contiguous<T>& x, Out out, To to, Rounding mode, std::uint64_t seed) {
+void round(const Contiguous<T>& x, Out out, To to, std::uint64_t seed) {
   require(x.size() == out.size(), "x and out differ in size");
-  const RoundCall call{x.data(), sizeof(T) == 8, out.data(), static_cast<Index>(x.size()),
-                       to,       mode,           seed};
+  const RoundCall call{x.data(), sizeof(T) == 8, out.data(), static_cast<Index>(x.size()), to,
+                       seed};
   released([&] { active_kernels().round(call); });
 }
 
@@ -42,18 +42,21 @@ void bind_records(nb::module_& m) {
   bind_enum<Unary>(m, "Unary",
                    {"identity",   "abs",     "neg",      "relu", "floor", "ceil", "rint",
                     "round_away", "sign",    "sqrt",     "exp",  "expm1", "log",  "log1p",
-                    "tanh",       "sigmoid", "softplus", "erf",  "sin",   "cos"});
-  bind_enum<Binary>(m, "Binary", {"add", "sub", "mul", "div", "max", "min", "pow"});
-  bind_enum<Reduction>(m, "Reduction", {"sum", "prod", "max", "min"});
+                    "tanh",       "sigmoid", "softplus", "erf",  "sin",   "cos",  "exponent"});
+  bind_enum<Binary>(m, "Binary",
+                    {"add", "sub", "mul", "div", "max", "min", "pow", "copysign", "scale"});
+  bind_enum<Reduction>(m, "Reduction",
+                       {"sum", "prod", "max", "min", "dot", "running_mean", "running_squares"});
+  bind_enum<Flush>(m, "Flush", {"none", "signed", "positive"});
   nb::class_<Narrowing>(m, "Narrowing")
-      .def(nb::init<int, int, float, float, bool>(), "mantissa_bits"_a, "min_exponent"_a,
-           "largest"_a, "overflow"_a, "signed_zero"_a);
+      .def(nb::init<int, int, float, float, bool, Rounding, Flush>(), "mantissa_bits"_a,
+           "min_exponent"_a, "largest"_a, "overflow"_a, "signed_zero"_a, "mode"_a, "flush"_a);
 }
 
 void bind_kernels(nb::module_& m) {
   const auto x = array("x"), out = array("out");
-  m.def("round", round<float>, x, out, "to"_a, "mode"_a, "seed"_a);
-  m.def("round_doubles", round<double>, x, out, "to"_a, "mode"_a, "seed"_a);
+  m.def("round", round<float>, x, out, "to"_a, "seed"_a);
+  m.def("round_doubles", round<double>, x, out, "to"_a, "seed"_a);
   m.def("reduce", reduce, "op"_a, x, out, "read"_a, "write"_a);
   m.def("distance", distance, array("found"), array("wanted"));
 }
@@ -85,6 +88,7 @@ NB_MODULE(_native, m) {
   nanobind::set_leak_warnings(false);  // Whatever a program still holds at exit would count.
   fakelowp::bind_records(m);
   fakelowp::bind_kernels(m);
+  fakelowp::bind_orders(m);
   fakelowp::bind_dot(m);
   fakelowp::bind_plans(m);
   fakelowp::bind_nnpi(m);

@@ -14,6 +14,8 @@ namespace {
 
 using namespace nb::literals;
 
+constexpr Index kLongestTable = 1 << 24;  // float32 holds every index.
+
 // A formula under construction, with the tables that it looks values up in.
 struct OwningFormula : Formula {
   std::vector<Contiguous<float>> tables;
@@ -73,7 +75,8 @@ void bind_formula(nb::module_& m) {
       .def("binary", adder<Binary>(Opcode::binary, 2), "op"_a, "operands"_a)
       .def("compare", adder<Comparison>(Opcode::compare, 2), "op"_a, "operands"_a)
       .def(
-          "fma", [](F f, Operands x) { f.append({Opcode::fma, 0, x}, 3, 1); }, "operands"_a)
+          "fma", [](F f, To to, Operands x) { f.append({Opcode::fma, 0, x, 0, to}, 3, 1); }, "to"_a,
+          "operands"_a)
       .def(
           "select", [](F f, Operands x) { f.append({Opcode::select, 0, x}, 3, 1); }, "operands"_a)
       .def(
@@ -83,16 +86,34 @@ void bind_formula(nb::module_& m) {
           "reduce",
           [](F f, Reduction op, Index sum_block, Operands x) {
             require(sum_block == 0 || sum_block > 1, "a block has at least two terms");
+            require(op <= Reduction::min, "this reduction needs an order");
             const int number = static_cast<int>(op);
             f.append({Opcode::reduce, number, x, 0, {}, sum_block}, 1, number + 1);
           },
           "op"_a, "sum_block"_a, "operands"_a)
       .def(
+          "sum_in_order",
+          [](F f, Reduction op, std::shared_ptr<Order> order, Operands x) {
+            require(op == Reduction::sum || op > Reduction::min, "only sums have an order");
+            const int number = static_cast<int>(op);
+            f.append({.opcode = Opcode::reduce, .function = number, .operands = x, .order = order},
+                     op == Reduction::dot ? 2 : 1, number + 1);
+          },
+          "op"_a, "order"_a, "operands"_a)
+      .def(
           "look_up",
           [](F f, Element key, const Contiguous<float>& table, Operands x) {
-            require(table.size() == kHalfValues && bytes_of(key) == 2, "the table does not fit");
+            const Index size = table.size();
+            const bool fits = key == Element::float32 ? size > 0 && size <= kLongestTable
+                                                      : size == kHalfValues && bytes_of(key) == 2;
+            require(fits, "the table does not fit");
             const int number = static_cast<int>(key);
-            f.append({Opcode::look_up, number, x, 0, {}, 0, table.data()}, 1, number + 1);
+            f.append({.opcode = Opcode::look_up,
+                      .function = number,
+                      .operands = x,
+                      .table = table.data(),
+                      .table_size = size},
+                     1, number + 1);
             f.tables.push_back(table);
           },
           "key"_a, array("table"), "operands"_a)
@@ -170,13 +191,14 @@ void bind_plans(nb::module_& m) {
           "dot",
           [](Plan& plan, View a, std::optional<View> b, std::shared_ptr<Packed> packed,
              Offsets rows, Offsets columns, View out, bool accumulate, const Unit& unit, To read_a,
-             To read_b, To write, std::optional<Application> epilogue) {
+             To read_b, To write, std::optional<Application> epilogue,
+             std::shared_ptr<SumSteps> sum_steps) {
             plan.add(Product{a, b, packed, copy_of(rows), copy_of(columns), out, accumulate, unit,
-                             read_a, read_b, write, epilogue});
+                             read_a, read_b, write, epilogue, sum_steps});
           },
           "a"_a, "b"_a.none(), "packed"_a.none(), array("row_offsets").none(),
           array("column_offsets").none(), "out"_a, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a,
-          "write"_a, "epilogue"_a.none())
+          "write"_a, "epilogue"_a.none(), "sum_steps"_a.none())
       .def("copy", &Plan::add_copy, "source"_a, "target"_a)
       .def("reduce", &Plan::add_reduction, "op"_a, "x"_a, "out"_a, "read"_a, "write"_a)
       .def("run", run, "arrays"_a, nb::sig("def run(self, arrays: list[object]) -> None"));

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
+from fakelowp.arithmetic.orders import WITHOUT_DRIFT
 from fakelowp.arithmetic.profile_files import read_profile
 from fakelowp.arithmetic.profiles import Dtypes, Profile
 from fakelowp.arithmetic.units import Chain
@@ -51,15 +52,12 @@ PROFILES |= {
 }
 
 
-# The longest chain in a sum: it drifts by about 1e-5 of the total, far below a 16-bit step.
-_SUM_BLOCK = 1024
-
 PROFILES["ieee"] = Profile(
     "ieee",
     FP32,
     Chain(FP32),
     dtypes="declared",
-    sum_block=_SUM_BLOCK,
+    sums=WITHOUT_DRIFT,
     evidence="A definition, for every operator.",
 )
 

@@ -5,12 +5,21 @@ from typing import Literal, NamedTuple, get_args
 
 from fakelowp.arithmetic.formats import FP16, FP32, Format
 
+Mode = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "odd"]
+Rounding = Literal[Mode, "stochastic"]
+ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
+
+# What a rounded value below the smallest normal one becomes: itself, a zero of its sign, or +0.
+Flush = Literal["none", "signed", "positive"]
+
 
 class Conversion(NamedTuple):
-    """A conversion into a format; nearest-even wherever no mode is given."""
+    """Rounds to `format` in the mode `rounding`, and then flushes."""
 
     format: Format
     saturate: bool = False
+    rounding: Rounding = "nearest_even"
+    flush: Flush = "none"
 
     @property
     def overflow(self) -> float:
@@ -21,12 +30,4 @@ class Conversion(NamedTuple):
 
 
 TO_FP32 = Conversion(FP32)
-
-
 TO_FP16 = Conversion(FP16)
-
-
-Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "odd", "stochastic"]
-
-
-ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)

@@ -149,6 +149,7 @@ def check_format(record: object, field: str) -> None:
 
 
 HALF_DTYPES = frozenset([np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)])
+HALF_DTYPE_OF = {DTYPE_FORMATS[dtype]: dtype for dtype in HALF_DTYPES}
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

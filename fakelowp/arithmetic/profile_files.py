@@ -10,7 +10,10 @@ from typing import Any, TypeVar
 import tomli_w
 
 from fakelowp._messages import unknown
+from fakelowp.arithmetic.attention import Attention
 from fakelowp.arithmetic.formats import FORMATS, Format
+from fakelowp.arithmetic.functions import Steps, Table
+from fakelowp.arithmetic.orders import KIND_NAMES, ORDER_KINDS
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import Select
@@ -18,8 +21,11 @@ from fakelowp.arithmetic.units import FAMILY_NAMES, UNIT_FAMILIES, Unit
 from fakelowp.errors import ProfileError
 
 FORMAT_VERSION = 2
-MAX_FILE_BYTES = 1 << 16
-_SINCE_VERSION_2 = "dtypes", "units", "tf32", "tf32_rounding", "rules", "sum_block", "legacy"
+MAX_FILE_BYTES = 1 << 24  # A table of every 16-bit code takes about 2 MB.
+_KEYS_OF_VERSION_1 = {
+    "name", "storage", "unit", "saturate", "saturate_constants", "split_k", "split_k_tile",
+    "promotion_interval", "bias", "operators", "fusions", "evidence",
+}  # fmt: skip
 
 _Record = TypeVar("_Record")
 
@@ -30,11 +36,14 @@ _EXPLANATIONS = {
     "tf32_rounding": "nearest_even, nearest_away or toward_zero",
     "saturate": "overflow gives the largest value",
     "saturate_constants": "a graph's finite constants do so in any case",
-    "sum_block": "longer sums add blocks of this many terms; 0 is never",
+    "store_rounding": "or nearest_away, toward_zero, up, down, odd; likewise load_rounding",
+    "store_flush": "subnormals stay, or become a signed or a positive zero; likewise load_flush",
     "split_k": "contiguous parts of k, added in order in float32",
     "split_k_tile": "parts are whole tiles of this many k; 0 is the unit's block",
     "promotion_interval": "restart the sum after this many k; 0 is never",
     "bias": "epilogue or accumulator",
+    "divide": "exact or reciprocal",
+    "variance": "two_pass, one_pass or welford",
 }
 
 
@@ -55,8 +64,14 @@ def profile_to_toml(profile: Profile, explained: bool = False) -> str:
 
 def _table(record: Any) -> dict[str, Any]:
     table = {"family": FAMILY_NAMES[type(record)]} if type(record) in FAMILY_NAMES else {}
-    for field in dataclasses.fields(record):
-        if (value := getattr(record, field.name)) != field.default:
+    if type(record) in KIND_NAMES:
+        table["kind"] = KIND_NAMES[type(record)]
+    for field in sorted(dataclasses.fields(record), key=lambda field: field.kw_only):
+        if (value := getattr(record, field.name)) == field.default:
+            continue
+        if field.name == "functions":
+            table[field.name] = {name: _plain(function) for name, function in value}
+        else:
             table[field.name] = _plain(value)
     return table
 
@@ -66,7 +81,10 @@ def _plain(value: Any) -> Any:
         return value.name
     if isinstance(value, tuple):
         return list(map(_plain, value))
-    return _table(value) if dataclasses.is_dataclass(value) else value
+    if not dataclasses.is_dataclass(value):
+        return value
+    table = _table(value)
+    return table["kind"] if table.keys() == {"kind"} else table
 
 
 def read_profile(path: Path) -> Profile:
@@ -102,8 +120,8 @@ def profile_from_toml(text: str, default_name: str = "custom") -> Profile:
 
 def _migrated(table: dict[str, Any]) -> dict[str, Any]:
     """From format version 1, with the meaning that it was written with."""
-    for key in _SINCE_VERSION_2:
-        if key in table:
+    for field in dataclasses.fields(Profile):
+        if (key := field.name) in table and key not in _KEYS_OF_VERSION_1:
             raise ProfileError(f"the key {key!r} needs format_version = 2")
     return _without_zero_biases(table) | {"legacy": True}
 
@@ -180,9 +198,33 @@ def _select(value: Any) -> Any:
     return _record(Select, value) if isinstance(value, dict) else value
 
 
+def _order(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    table = _lowered(value)
+    kind = str(table.pop("kind", "")).lower()
+    if kind not in ORDER_KINDS:
+        raise unknown("kind", kind, ORDER_KINDS)
+    return _record(ORDER_KINDS[kind], table)
+
+
+def _function(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return _record(Steps if "steps" in _lowered(value) else Table, value)
+
+
+def _functions(value: Any) -> dict[str, Any]:
+    return {name: _inside(name, _function, function) for name, function in _lowered(value).items()}
+
+
 _READERS: dict[str, Callable[[Any], Any]] = {
     "unit": _unit,
     "units": _units,
     "rules": _rules,
     "where": _select,
+    **dict.fromkeys(["sums", "products", "each", "combine", "rest"], _order),
+    "functions": _functions,
+    "table": lambda value: _record(Table, value),
+    "attention": lambda value: _record(Attention, value),
 }

@@ -5,16 +5,20 @@ Three steps lead from a profile to what an operator sees:
 1. `for_graph` settles whether tensors are rounded to their declared dtypes or to `storage`.
 2. `for_node` applies the rules that select the node.
 3. `resolve` picks the formats and the unit for the dtypes of the node's inputs.
+
+A rule that asks for a dtype waits for the third step, and one with sizes until a sum begins.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Literal, get_args
+from itertools import dropwhile
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.attention import WHOLE_ROWS, Attention
+from fakelowp.arithmetic.conversions import Conversion, Flush, Mode
 from fakelowp.arithmetic.fields import (
     check_choice,
     check_choices,
@@ -33,9 +37,28 @@ from fakelowp.arithmetic.formats import (
     check_format,
     get_format,
 )
-from fakelowp.arithmetic.numerics import Bias, Numerics, OperatorSet, ResultRule
-from fakelowp.arithmetic.rules import Rule, combined_changes
-from fakelowp.arithmetic.selectors import NodeLabels, Selectors, get_selects
+from fakelowp.arithmetic.functions import ACCURATE, Functions, check_functions
+from fakelowp.arithmetic.numerics import (
+    GENERAL,
+    Bias,
+    Divide,
+    Numerics,
+    ResultRule,
+    Variance,
+    conversion,
+)
+from fakelowp.arithmetic.orders import (
+    SEQUENTIAL,
+    WITHOUT_DRIFT,
+    Blocks,
+    Order,
+    Parts,
+    chain_length,
+    chains_of_terms,
+    check_order,
+)
+from fakelowp.arithmetic.rules import SPLIT_FIELDS, Rule, combined_changes
+from fakelowp.arithmetic.selectors import NodeLabels, Selectors, Sizes, get_selects
 from fakelowp.arithmetic.units import BlockUnit, Chain, Unit, check_unit, scale_of
 
 Fusion = Literal["tanh-quantize", "dequantize-swish-quantize"]
@@ -43,6 +66,11 @@ Dtypes = Literal["auto", "declared", "storage"]
 Tf32Rounding = Literal["nearest_even", "nearest_away", "toward_zero"]
 
 _UNLABELLED = NodeLabels()
+# What a `plain` rule gives its default again.
+_PARTICULAR = (
+    *SPLIT_FIELDS, "bias", "load_rounding", "load_flush", "store_rounding", "store_flush",
+    "products", "functions", "divide", "variance", "attention", "operators", "fusions",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -61,13 +89,22 @@ class Profile:
         rules: Exceptions for some nodes; see `fl.Rule`.
         saturate: Whether values beyond the range of a format become its largest value.
         saturate_constants: Whether a graph's finite constants do so in any case.
-        sum_block: Longer sums, other than dot products, add blocks of this many terms, and then
-            the blocks' sums in the same way. With 0, every sum is one chain.
+        load_rounding: The mode in which inputs and weights are rounded; see `fl.round`.
+        load_flush: Subnormal inputs stay ("none"), or become a "signed" or a "positive" zero.
+        store_rounding: The mode in which results are rounded.
+        store_flush: What becomes of subnormal results.
+        sums: The order of reductions, pools, softmax and the norms; see `fl.orders`.
+        products: The order of k in a product. The next three are short for the usual ones.
         split_k: k is dealt into this many contiguous parts, which are added in order in float32.
         split_k_tile: Parts are whole tiles of this many k; 0 is the unit's block.
         promotion_interval: Each part restarts from +0 after this many products; 0 is never.
         bias: It joins after the sum, in the "epilogue", or starts it, as the "accumulator".
-        operators: A device's own definitions of some operators.
+        functions: Elementary functions by name: an `fl.Table`, `fl.Steps`, or the name of a
+            registered function. The others are accurate.
+        divide: "exact", or a multiplication by the function "reciprocal".
+        variance: In "two_pass", in "one_pass" from the mean square, or by "welford".
+        attention: Its tiles and roundings; see `fl.Attention`.
+        operators: The name of a registered set of implementations; see `fl.ops.implementation`.
         fusions: Those of a device's fusions that change results.
         legacy: The meaning that files of format version 1 have: every float is rounded to
             `storage`, in any graph. Like `evidence`, it does not count in comparisons.
@@ -85,35 +122,56 @@ class Profile:
     rules: tuple[Rule, ...] = ()
     saturate: bool = False
     saturate_constants: bool = True
-    sum_block: int = 0
+    load_rounding: Mode = "nearest_even"
+    load_flush: Flush = "none"
+    store_rounding: Mode = "nearest_even"
+    store_flush: Flush = "none"
+    sums: Order = SEQUENTIAL
+    products: Order = SEQUENTIAL
     split_k: int = 1
     split_k_tile: int = 0
     promotion_interval: int = 0
     bias: Bias = "epilogue"
-    operators: OperatorSet = "general"
+    functions: Functions = ()
+    divide: Divide = "exact"
+    variance: Variance = "two_pass"
+    attention: Attention = WHOLE_ROWS
+    operators: str = GENERAL
     fusions: tuple[Fusion, ...] = ()
     legacy: bool = field(default=False, compare=False)
     evidence: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         check_format(self, "storage")
-        check_type(self, str, "name", "evidence")
+        check_type(self, str, "name", "evidence", "operators")
         check_type(self, bool, "saturate", "saturate_constants", "tf32", "legacy")
         check_choice(self, "dtypes", get_args(Dtypes))
         check_choice(self, "tf32_rounding", get_args(Tf32Rounding))
-        check_choice(self, "operators", get_args(OperatorSet))
+        settle(self, "operators", self.operators.lower())
         check_choices(self, "fusions", get_args(Fusion))
-        if self.operators == "nnpi" and self.storage != FP16:
-            raise ValueError(f"operators = 'nnpi' needs storage fp16, not {self.storage}")
         check_choice(self, "bias", get_args(Bias))
-        check_integer(self, "sum_block", 0, 1 << 30)
-        if self.sum_block == 1:
-            raise ValueError("sum_block must be at least 2, or 0 for no blocks")
+        for side in "load", "store":
+            check_choice(self, f"{side}_rounding", get_args(Mode))
+            check_choice(self, f"{side}_flush", get_args(Flush))
+        check_functions(self, "functions")
+        settle(self, "functions", tuple(pair for pair in self.functions if pair[1] != ACCURATE))
+        check_choice(self, "divide", get_args(Divide))
+        check_choice(self, "variance", get_args(Variance))
+        check_type(self, Attention, "attention")
+        self._check_orders()
+        self._check_units()
+        self._check_rules()
+
+    def _check_orders(self) -> None:
+        check_order(self, "sums")
+        check_order(self, "products")
         check_integer(self, "split_k", 1, 1 << 16)
         check_integer(self, "split_k_tile", 0, 1 << 30)
         check_integer(self, "promotion_interval", 0, 1 << 30)
-        self._check_units()
-        self._check_rules()
+        if self.products != SEQUENTIAL and (self.split_k > 1 or self.promotion_interval):
+            raise ValueError("products is an order of k already; leave out split_k and the like")
+        if any(chain.accumulator for chain in chains_of_terms(self.products)):
+            raise ValueError("products: the unit adds a chain's terms; give it the accumulator")
 
     def _check_units(self) -> None:
         if not isinstance(self.units, Mapping | tuple):
@@ -165,12 +223,18 @@ class Profile:
         return replace(self, dtypes="declared")
 
     def for_node(self, node: NodeLabels) -> "Profile":
-        """The profile without rules that holds for this node."""
+        """The profile that holds for this node. Its only rules wait for the node's operands."""
         if not self.rules:
             return self
         chosen = tuple(i for i, rule in enumerate(self.rules) if rule.where.matches(node))
         if chosen not in self._by_rules:
-            self._by_rules[chosen] = self._changed_by([self.rules[i] for i in chosen])
+            rules = [self.rules[i] for i in chosen]
+            settled = self._changed_by([rule for rule in rules if not rule.where.waits])
+            # Those that follow a waiting rule apply again after it, so that the last still wins.
+            waiting = dropwhile(lambda rule: not rule.where.waits, rules)
+            self._by_rules[chosen] = settled.with_rules(
+                *(replace(rule, where=rule.where.on_operands) for rule in waiting)
+            )
         return self._by_rules[chosen]
 
     @cached_property
@@ -185,8 +249,13 @@ class Profile:
         changes = combined_changes(rules)
         storage, unit = changes.get("storage"), changes.get("unit")
         implied: dict[str, Any] = {"rules": ()}
-        if storage and storage != FP16:
-            implied |= {"operators": "general", "fusions": ()}
+        if changes.pop("plain", False):
+            implied |= {f.name: f.default for f in fields(self) if f.name in _PARTICULAR}
+            implied["sums"] = WITHOUT_DRIFT if chain_length(self.sums) is None else self.sums
+        elif "functions" in changes:
+            changes["functions"] = dict(self.functions) | changes["functions"]
+        if storage and storage != self.storage:
+            implied |= {"fusions": ()}
         if storage:
             implied |= {"dtypes": "storage", "unit": self._unit_for(storage, tf32=False)}
         if storage == FP32:
@@ -206,8 +275,26 @@ class Profile:
         """The arithmetic of a node whose float inputs have these dtypes, a product's two first."""
         profile, key = self.for_node(node), tuple(dtypes)
         if key not in profile._by_dtypes:
-            profile._by_dtypes[key] = profile._numerics([DTYPE_FORMATS.get(d, FP32) for d in key])
+            formats = tuple(DTYPE_FORMATS.get(dtype, FP32) for dtype in key)
+            numerics = profile._for_operands(formats, None)
+            if any(rule.where.has_sizes for rule in profile.rules):
+                numerics = numerics._replace(by_sizes=_BySizes(profile, formats))
+            profile._by_dtypes[key] = numerics
         return profile._by_dtypes[key]
+
+    def _for_operands(self, formats: tuple[Format, ...], sizes: Sizes | None) -> Numerics:
+        first = formats[0] if formats else None
+        chosen = tuple(
+            i for i, rule in enumerate(self.rules) if rule.where.matches_operands(first, sizes)
+        )
+        if (chosen, formats) not in self._by_operands:
+            changed = self._changed_by([self.rules[i] for i in chosen]) if chosen else self
+            self._by_operands[chosen, formats] = changed._numerics(formats)
+        return self._by_operands[chosen, formats]
+
+    @cached_property
+    def _by_operands(self) -> dict[tuple[tuple[int, ...], tuple[Format, ...]], Numerics]:
+        return {}
 
     @cached_property
     def _by_dtypes(self) -> dict[tuple[np.dtype[Any], ...], Numerics]:
@@ -227,23 +314,40 @@ class Profile:
         def saturates(format: Format) -> bool:
             return self.saturate and (format != FP32 or results != "declared")
 
-        a, b = (Conversion(format, saturates(format) or format.bits <= 8) for format in unit.inputs)
+        def operand(format: Format) -> Conversion:
+            rounding = self.tf32_rounding if unit.input == TF32 else self.load_rounding
+            saturate = saturates(format) or format.bits <= 8
+            return conversion(format, saturate, rounding, self.load_flush)
+
         return Numerics(
-            storage=Conversion(storage, saturates(storage)),
+            load=conversion(storage, saturates(storage), self.load_rounding, self.load_flush),
+            storage=conversion(storage, saturates(storage), self.store_rounding, self.store_flush),
+            store_rounding=self.store_rounding,
+            store_flush=self.store_flush,
             results=results,
             saturate_results=self.saturate and results == "declared",
             unit=unit,
-            operands=(a, b),
-            operand_rounding=self.tf32_rounding if unit.input == TF32 else "nearest_even",
+            operands=(operand(unit.inputs[0]), operand(unit.inputs[1])),
             saturate_constants=self.saturate_constants,
-            split_k=self.split_k,
-            split_k_tile=self.split_k_tile,
-            promotion_interval=self.promotion_interval,
             bias=self.bias,
-            sum_block=self.sum_block,
+            sums=self.sums,
+            products=self._order_of_k(unit),
+            functions=self.functions,
+            divide=self.divide,
+            variance=self.variance,
+            attention=self.attention,
+            operators=self.operators,
             legacy=self.legacy,
-            operators=self.operators if storage == self.storage else "general",
         )
+
+    def _order_of_k(self, unit: Unit) -> Order | None:
+        order = self.products
+        if self.promotion_interval:
+            order = Blocks(self.promotion_interval, start_joins="first")
+        if self.split_k > 1:
+            tile = self.split_k_tile or unit.block
+            order = Parts(self.split_k, tile=tile, each=order, start_joins="first")
+        return None if order == SEQUENTIAL else order
 
     def _unit_for(self, format: Format, tf32: bool) -> Unit:
         if tf32 and format == FP32:
@@ -288,3 +392,13 @@ class Profile:
     def __getstate__(self) -> dict[str, Any]:
         """Without the caches, so that a pickle does not depend on what the profile has run."""
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
+
+
+class _BySizes(NamedTuple):
+    """Unlike a closure, it is equal to another for the same arithmetic."""
+
+    profile: Profile
+    formats: tuple[Format, ...]
+
+    def __call__(self, sizes: Sizes) -> Numerics:
+        return self.profile._for_operands(self.formats, sizes)

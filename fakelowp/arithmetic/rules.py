@@ -5,11 +5,20 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from fakelowp._messages import listing
+from fakelowp.arithmetic.attention import Attention
+from fakelowp.arithmetic.conversions import Flush, Mode
 from fakelowp.arithmetic.fields import check_type, settle
 from fakelowp.arithmetic.formats import FP32, Format, check_format
-from fakelowp.arithmetic.numerics import Bias
+from fakelowp.arithmetic.functions import Functions, check_functions
+from fakelowp.arithmetic.numerics import Bias, Divide, Variance
+from fakelowp.arithmetic.orders import SEQUENTIAL, Order, check_order
 from fakelowp.arithmetic.selectors import Select, SelectLike, get_select
 from fakelowp.arithmetic.units import Chain, Unit, check_unit
+
+SPLIT_FIELDS = "split_k", "split_k_tile", "promotion_interval"
+# They decide the dtypes in a graph, so they cannot wait until a node runs.
+_SETTLED_EARLY = "storage", "unit", "saturate", "tf32", "plain"
+_BY_SIZES = "sums", "products", *SPLIT_FIELDS, "variance", "attention"
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,8 @@ class Rule:
         storage: These nodes round to this format, whatever dtype their tensors declare. Unless
             `unit` is given too, their products take the profile's unit for that format.
         unit: Their products go through this unit, whatever their operands' dtypes.
+        functions: These join the profile's, or replace those of the same names.
+        plain: First drops all that is particular to the device, but for its storage and units.
 
     The other arguments are the fields of `fl.Profile`. None leaves a field as it is. Of several
     rules that select a node, each applies in turn, so the last one wins.
@@ -40,7 +51,18 @@ class Rule:
     split_k_tile: int | None = None
     promotion_interval: int | None = None
     bias: Bias | None = None
-    sum_block: int | None = None
+    load_rounding: Mode | None = None
+    load_flush: Flush | None = None
+    store_rounding: Mode | None = None
+    store_flush: Flush | None = None
+    sums: Order | None = None
+    products: Order | None = None
+    functions: Functions | None = None
+    divide: Divide | None = None
+    variance: Variance | None = None
+    attention: Attention | None = None
+    operators: str | None = None
+    plain: bool | None = None
 
     def __post_init__(self) -> None:
         """The profile that takes the rule checks its other values."""
@@ -51,19 +73,22 @@ class Rule:
             check_unit(self.unit)
         if not self.changes:
             raise ValueError(f"the rule {str(self)!r} changes nothing; give it storage, say")
+        for order in self.changes.keys() & {"sums", "products"}:
+            check_order(self, order)
+        if self.functions is not None:
+            check_functions(self, "functions")
+        if self.plain is not None:
+            check_type(self, bool, "plain")
+        for name in self.changes:
+            if self.where.has_sizes and name not in _BY_SIZES:
+                raise ValueError(f"{name} cannot depend on sizes; {', '.join(_BY_SIZES)} can")
+            if self.where.dtype and name in _SETTLED_EARLY:
+                raise ValueError(f"{name} cannot depend on dtype; a profile's units go by format")
 
     @classmethod
     def keep_fp32(cls, where: SelectLike) -> "Rule":
         """Plain float32 arithmetic. It is what every `keep_fp32` argument stands for."""
-        return cls(
-            get_select(where),
-            storage=FP32,
-            unit=Chain(FP32),
-            split_k=1,
-            split_k_tile=0,
-            promotion_interval=0,
-            bias="epilogue",
-        )
+        return cls(get_select(where), storage=FP32, unit=Chain(FP32), plain=True)
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -84,7 +109,18 @@ def combined_changes(rules: Sequence[Rule]) -> dict[str, Any]:
             changes.pop("saturate", None)
         if rule.unit:
             changes.pop("tf32", None)
-        changes |= rule.changes
+        if rule.plain:
+            changes = {name: changes[name] for name in _SETTLED_EARLY if name in changes}
+        own = rule.changes
+        if "functions" in own:
+            own["functions"] = dict(changes.get("functions", ())) | dict(own["functions"])
+        if "products" in own:
+            changes |= {"split_k": 1, "split_k_tile": 0, "promotion_interval": 0}
+        elif not own.keys().isdisjoint(SPLIT_FIELDS):
+            changes["products"] = SEQUENTIAL
+        if rule.plain is False:
+            del own["plain"]
+        changes |= own
     return changes
 
 

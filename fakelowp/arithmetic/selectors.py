@@ -1,29 +1,47 @@
 """The one language that selects nodes, on every route."""
 
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from fakelowp.arithmetic.fields import check_choice, settle
+from fakelowp.arithmetic.fields import check_choice, one_of, settle
+from fakelowp.arithmetic.formats import Format, get_format
 
 Phase = Literal["forward", "backward"]
 Patterns: TypeAlias = str | Sequence[str]
 
 _PATTERN_FIELDS = "any", "op", "name", "module"
-_CONDITION = re.compile(r"(?:^|,)\s*(any|op|name|module|phase)\s*=")
+_CONDITION = re.compile(
+    r"(?:^|,)\s*(any|op|name|module|phase|layout|dtype|length|rows|columns)\s*="
+)
+_RANGE = re.compile(r"(\d*)\.\.(\d*)|(\d+)")
+LAYOUTS = "nn", "nt", "tn", "tt"
+
+
+class Sizes(NamedTuple):
+    """A sum of `length` terms for each of `rows` by `columns` outputs."""
+
+    length: int
+    rows: int
+    columns: int
 
 
 class NodeLabels(NamedTuple):
     """What a selector sees of a node. `aten` is the PyTorch operator that it came from, such as
-    "aten.pow.Tensor_Scalar", and `module` a path of `named_modules()`."""
+    "aten.pow.Tensor_Scalar", and `module` a path of `named_modules()`. `strides` are those of
+    that operator's tensors, if they are known. A product's `layout` has a letter for each operand,
+    which is "t" if that is stored transposed, and else "n"."""
 
     op_type: str = ""
     name: str = ""
     module: str = ""
     aten: str = ""
     phase: Phase = "forward"
+    layout: str = ""
+    strides: tuple[tuple[int, ...], ...] = ()
 
     @property
     def operators(self) -> list[str]:
@@ -70,6 +88,14 @@ class Select:
         name: The name of an ONNX node.
         module: A path of `named_modules()`. It includes the module's children.
         phase: "forward" or "backward".
+        layout: Of a product: "nn", "nt", "tn" or "tt", with "t" for an operand stored transposed.
+        dtype: The format of the node's first float input, such as "bf16".
+        length: The number of terms in a sum, which is k in a product: a number, or a range that
+            includes its ends, such as "1..2048" or "4096..".
+        rows: The number of sums that a reduction makes, or m in a product; also a range.
+        columns: n in a product; also a range.
+
+    The last four are known only as a node runs, so only a rule can have them.
 
     Wherever a Select is taken, text will do: "*.mlp" is `Select("*.mlp")`, and
     "op=MatMul,module=*.mlp" is `Select(op="MatMul", module="*.mlp")`.
@@ -81,9 +107,14 @@ class Select:
     name: Patterns = ()
     module: Patterns = ()
     phase: Phase | None = None
+    layout: Patterns = ()
+    dtype: Patterns = ()
+    length: int | str | None = None
+    rows: int | str | None = None
+    columns: int | str | None = None
 
     def __post_init__(self) -> None:
-        for field in _PATTERN_FIELDS:
+        for field in *_PATTERN_FIELDS, "layout", "dtype":
             given = getattr(self, field)
             patterns = tuple(given) if isinstance(given, list | tuple) else (given,)
             if not all(isinstance(pattern, str) for pattern in patterns):
@@ -93,13 +124,48 @@ class Select:
             settle(self, field, patterns)
         if self.phase is not None:
             check_choice(self, "phase", get_args(Phase))
+        settle(self, "layout", tuple(one_of("layout", x, LAYOUTS) for x in self.layout))
+        try:
+            settle(self, "dtype", tuple(get_format(name).name for name in self.dtype))
+        except ValueError as error:
+            raise ValueError(f"dtype: {error}") from None
+        for field in self._size_fields:
+            settle(self, field, str(getattr(self, field)))
+            if not _range(field, getattr(self, field)):
+                raise ValueError(f"{field} is an empty range, {getattr(self, field)}")
+
+    @property
+    def _size_fields(self) -> list[str]:
+        return [field for field in Sizes._fields if getattr(self, field) is not None]
+
+    @property
+    def has_sizes(self) -> bool:
+        return bool(self._size_fields)
+
+    @property
+    def on_operands(self) -> "Select":
+        """Its conditions that wait until the node runs."""
+        return Select(dtype=self.dtype, length=self.length, rows=self.rows, columns=self.columns)
+
+    @property
+    def waits(self) -> bool:
+        return bool(self.dtype) or self.has_sizes
+
+    def matches_operands(self, format: Format | None, sizes: Sizes | None) -> bool:
+        if self.dtype and (format is None or format.name not in self.dtype):
+            return False
+        return all(
+            sizes is not None and getattr(sizes, field) in _range(field, getattr(self, field))
+            for field in self._size_fields
+        )
 
     @cached_property
     def _matchers(self) -> dict[str, _Matcher]:
         return {f: _Matcher(getattr(self, f)) for f in _PATTERN_FIELDS if getattr(self, f)}
 
     def matches(self, node: NodeLabels) -> bool:
-        if self.phase not in (None, node.phase):
+        """Whatever its operands may be."""
+        if self.phase not in (None, node.phase) or (self.layout and node.layout not in self.layout):
             return False
         # The root module's path is "", and every node lies within it.
         labels = {"op": node.operators, "name": [node.name], "module": ["", *node.modules]}
@@ -117,9 +183,18 @@ class Select:
         conditions = [f"{f}={p}" for f in _PATTERN_FIELDS for p in getattr(self, f)]
         if self.phase:
             conditions.append(f"phase={self.phase}")
+        conditions += [f"{f}={name}" for f in ("layout", "dtype") for name in getattr(self, f)]
+        conditions += [f"{field}={getattr(self, field)}" for field in self._size_fields]
         if len(conditions) == 1 and self.any:
             return conditions[0].removeprefix("any=")
         return ",".join(conditions) or "*"
+
+
+def _range(field: str, text: str) -> range:
+    if not (found := _RANGE.fullmatch(text)):
+        raise ValueError(f"{field} must be a number or a range such as '1..2048', not {text!r}")
+    low, high, only = found.groups()
+    return range(int(only or low or 0), int(only or high or sys.maxsize) + 1)
 
 
 SelectLike: TypeAlias = Select | str
@@ -137,13 +212,19 @@ def get_select(selector: SelectLike) -> Select:
     conditions: dict[str, Any] = {}
     for field, value in zip(parts[::2], parts[1::2], strict=True):
         conditions.setdefault(field, []).append(value.strip())
-    phases = conditions.pop("phase", [None])
-    if len(phases) > 1:
-        raise ValueError(f"{selector!r} names two phases; leave phase out to select both")
-    return Select(**conditions, phase=phases[0])
+    for field in conditions.keys() & {"phase", *Sizes._fields}:
+        if len(conditions[field]) > 1:
+            two = "two phases" if field == "phase" else f"two ranges of {field}"
+            raise ValueError(f"{selector!r} names {two}; leave {field} out to select both")
+        conditions[field] = conditions[field][0]
+    return Select(**conditions)
 
 
 def get_selects(selectors: Selectors) -> list[Select]:
     """For arguments that take one selector or several."""
     several = [selectors] if isinstance(selectors, str | Select) else selectors
-    return [get_select(selector) for selector in several]
+    selects = [get_select(selector) for selector in several]
+    for select in selects:
+        if select.waits:
+            raise ValueError(f"{str(select)!r}: only a profile's rule can select by dtype or size")
+    return selects

@@ -78,19 +78,17 @@ def explain(
 @ieee_defaults
 def _explained(a: Array, b: Array, index: Sequence[int], numerics: Numerics) -> Explanation:
     shape, place = matmul_shape(a.shape, b.shape), tuple(index)
-    if numerics.cuts_k:
+    if numerics.for_sum(a.shape[-1], a.size // max(a.shape[-1], 1), b.shape[-1]).products:
         raise ValueError(
             "explain follows one unbroken chain;"
-            " use the profile without split_k and promotion_interval"
+            " use the profile without products, split_k and promotion_interval"
         )
     if len(place) != len(shape) or not all(-n <= i < n for i, n in zip(place, shape, strict=True)):
         raise ValueError(f"the index {place} is not one of a product of shape {shape}")
     rows = a if a.ndim == 1 or b.ndim == 1 else a[..., :, None, :]
     columns = b if b.ndim == 1 else b.mT if a.ndim == 1 else b.mT[..., None, :, :]
     row, column = (
-        reference.round(
-            np.broadcast_to(x, (*shape, a.shape[-1]))[place], to, numerics.operand_rounding
-        )
+        reference.round(np.broadcast_to(x, (*shape, a.shape[-1]))[place], to)
         for x, to in zip((rows, columns), numerics.operands, strict=True)
     )
 

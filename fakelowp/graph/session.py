@@ -13,6 +13,7 @@ from fakelowp.graph.nodes import name_of
 from fakelowp.graph.passes.placement import announce, place
 from fakelowp.graph.runtime.feeds import checked_feeds, describe_input
 from fakelowp.graph.runtime.regions import build_program
+from fakelowp.ops.core.undescribed import collecting_undescribed
 
 
 class Session:
@@ -22,7 +23,8 @@ class Session:
     value overrides that, as does a non-empty `keep_fp32`, which takes selectors (see `fl.Select`).
     `host_nodes` lists what is not emulated, `fp32_nodes` what is kept in float32 inside a region,
     and `unmatched_rules` the profile's rules that select no node. `offloaded` says whether any node
-    runs on a backend. Threads may share a Session.
+    runs on a backend. `undescribed` says where, in the runs so far, the real device would have run
+    a kernel that the profile lacks. Threads may share a Session.
     """
 
     def __init__(
@@ -38,7 +40,9 @@ class Session:
         placement = place(loaded, profile, backend, keep_fp32=keep_fp32, as_stored=True)
         announce(placement, strict)
         self._inputs = [describe_input(value) for value in loaded.graph.inputs]
-        self._program = build_program(loaded, placement, backend)
+        self.undescribed: list[str] = []
+        with collecting_undescribed(self.undescribed):
+            self._program = build_program(loaded, placement, backend)
         self._data_files = data_files_of(loaded)
         self.input_names = tuple(map(name_of, loaded.graph.inputs))
         self.output_names = tuple(map(name_of, loaded.graph.outputs))
@@ -58,7 +62,8 @@ class Session:
             if name not in self._positions:
                 raise unknown("output", name, self.output_names)
         self._check_data_files()  # Reading a truncated mapping would kill the process.
-        results = self._program(checked_feeds(self._inputs, feeds))
+        with collecting_undescribed(self.undescribed):
+            results = self._program(checked_feeds(self._inputs, feeds))
         self._check_data_files()
         if not output_names:
             return results

@@ -11,25 +11,44 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import Format
+from fakelowp.arithmetic.orders import SEQUENTIAL, Order
 
 Unary = Literal[
     "identity", "abs", "neg", "relu", "floor", "ceil", "rint", "round_away", "sign", "sqrt",
-    "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos",
+    "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos", "exponent",
 ]  # fmt: skip
-Binary = Literal["add", "sub", "mul", "div", "max", "min", "pow"]
+Binary = Literal["add", "sub", "mul", "div", "max", "min", "pow", "copysign", "scale"]
 Comparison = Literal["equal", "less", "less_equal"]
 Reduction = Literal["sum", "prod", "max", "min"]
 Opcode = Literal[
-    "load", "constant", "unary", "binary", "fma", "compare", "select", "convert", "reduce", "mufu"
-]
+    "load", "constant", "unary", "binary", "fma", "compare", "select", "convert", "reduce",
+    "look_up", "mufu",
+]  # fmt: skip
 Shape: TypeAlias = tuple[int, ...]
 
 
 class Fold(NamedTuple):
-    """A reduction and its order: ascending, in blocks of `sum_block` if that is not 0."""
+    """A reduction, and the order of a sum.
 
-    op: Reduction
-    sum_block: int = 0
+    "dot" sums the fused products of two operands. The running ones are Welford's mean and his sum
+    of squared distances from it.
+    """
+
+    op: Reduction | Literal["dot", "running_mean", "running_squares"]
+    order: Order = SEQUENTIAL
+
+
+class LookUp(NamedTuple):
+    """The bytes of float32 values. With a `key`, fp16 or bf16, the operand's code in that format
+    picks one. Otherwise the operand is the index, truncated and clamped; NaN gives NaN."""
+
+    values: bytes
+    key: Format | None = None
+
+    @property
+    def array(self) -> Any:
+        return np.frombuffer(self.values, np.float32)
 
 
 class Instruction(NamedTuple):
@@ -40,12 +59,13 @@ class Instruction(NamedTuple):
     | load | an input's number | that input, exactly; a boolean is 1 or 0 |
     | constant | float32's bits | that number |
     | unary, binary | the function | |
-    | fma | None | a * b + c, rounded once |
+    | fma | a Conversion | a * b + c, converted from the exact value |
     | compare | a Comparison | 1 or 0 |
     | select | None | b where a is not 0, else c |
-    | convert | a Conversion | the operand, rounded to nearest-even |
+    | convert | a Conversion | the operand, converted |
     | reduce | a Fold | one value for each row |
     | mufu | a MufuFunction | that instruction of NVIDIA's special-function unit |
+    | look_up | a LookUp | one of its values |
     """
 
     opcode: Opcode

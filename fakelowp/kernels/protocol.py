@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion, Rounding
 from fakelowp.arithmetic.devices.nnpi_tables import TableFunction
+from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import Unit
 from fakelowp.kernels.formulas import Formula, Reduction
 
@@ -77,11 +78,12 @@ class Kernels(Protocol):
         self,
         x: Array,
         to: Conversion,
-        rounding: Rounding = "nearest_even",
+        rounding: Rounding | None = None,
         seed: int = 0,
         out: Floats | None = None,
     ) -> Floats:
-        """Takes float64 too. `out` is contiguous, and either is `x` or does not overlap it."""
+        """Takes float64 too. `rounding` overrides the mode of `to`.
+        `out` is contiguous, and either is `x` or does not overlap it."""
 
     def pack(self, b: Floats, read: Conversion) -> Packed: ...
 
@@ -94,11 +96,14 @@ class Kernels(Protocol):
         read: tuple[Conversion, Conversion],
         write: Conversion,
         scales: tuple[Floats, Floats] | None = None,
+        order: Order | None = None,
     ) -> Floats:
         """[..., M, K] by [..., K, N]. The sums start from `c`, or from +0. The two
         matrices may be 16-bit floats too.
 
         `scales` are for a scaled unit, and have all the batch axes of the result.
+
+        With an `order`, the unit adds each chain's terms, and begins a new block wherever k jumps.
         """
 
     def evaluate(

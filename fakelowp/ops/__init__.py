@@ -1,5 +1,6 @@
 """Operators on plain arrays, in any profile's arithmetic."""
 
+from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.ops.api.basic import matmul, round
 from fakelowp.ops.api.layers import (
     add,
@@ -23,14 +24,22 @@ from fakelowp.ops.api.layers import (
 )
 from fakelowp.ops.api.mma import mma
 from fakelowp.ops.api.scaling import Scaled, quantize_blocks, quantize_tensor
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.implementations import function, implementation, require_storage
 
 __all__ = [
+    "Context",
+    "Conversion",
     "Scaled",
+    "Term",
     "add",
     "batch_norm",
     "dequantize",
     "div",
     "embedding_bag",
+    "function",
+    "implementation",
     "layer_norm",
     "linear",
     "logit",
@@ -43,6 +52,7 @@ __all__ = [
     "quantize_tensor",
     "quantized_linear",
     "relu",
+    "require_storage",
     "round",
     "sigmoid",
     "softmax",

@@ -40,7 +40,7 @@ def test_files_as_editors_save_them(encoding, tmp_path):
         ("= 1", "= 3", "format_version is 3"),
         ("[unit]", "[unit", "not valid TOML"),
         ("[unit]", "x = " + "[" * 5000, "nested too deeply|not valid TOML"),
-        ("[unit]", "#" * 70000, "at most 65536 bytes"),
+        pytest.param("[unit]", "#" * (1 << 24), "at most 16777216 bytes", id="too long"),
     ],
     ids=lambda text: text[:20],
 )

@@ -74,19 +74,22 @@ def changed(name, *rules, dtypes=()):
 @pytest.mark.parametrize("first", [fl.Rule.keep_fp32("*"), fl.Rule("*", storage="bf16")], ids=repr)
 def test_the_last_rule_wins_with_what_it_implies(name, first):
     last = fl.Rule("MatMul", storage="fp16")
-    assert changed(name, first, last) == changed(name, last)
+    alone = changed(name, last)
+    assert changed(name, first, last) == (
+        alone._replace(operators="general") if first.plain else alone
+    )
     assert changed(name, last).unit == (fl.Chain("fp16") if name == "nnpi" else H100_FP16)
 
 
 def test_rules_for_different_fields_add_up():
     numerics = changed("h100", fl.Rule("*", split_k=4), fl.Rule("mm", storage="fp16"))
-    assert (numerics.split_k, numerics.unit) == (4, H100_FP16)
+    assert (numerics.products.count, numerics.unit) == (4, H100_FP16)
 
 
 def test_keep_fp32_is_plain_float32_whatever_came_before():
     before = fl.Rule("*", tf32=True, saturate=True, split_k=2, bias="accumulator")
     kept = changed("h100", before, fl.Rule.keep_fp32("mm"), dtypes=HALF)
-    assert (kept.unit, kept.storage.saturate, kept.split_k) == (fl.Chain("fp32"), False, 1)
+    assert (kept.unit, kept.storage.saturate, kept.products) == (fl.Chain("fp32"), False, None)
     assert changed("h100", fl.Rule.keep_fp32("*"), fl.Rule("mm", tf32=True)).unit == H100_TF32
 
 
@@ -98,7 +101,7 @@ def test_a_rules_unit_takes_operands_of_any_dtype():
 
 WITH_RULES = fl.get_profile("h100+tf32").with_rules(
     fl.Rule.keep_fp32(fl.Select(["a", "b*"], op="MatMul", phase="backward")),
-    fl.Rule("mm", name="odd", storage=fl.Format(3, 2, bias=0), saturate=False, sum_block=0),
+    fl.Rule("mm", name="odd", storage=fl.Format(3, 2, bias=0), saturate=False, sums="chain"),
 )
 
 
@@ -143,7 +146,7 @@ storage = "fp32"
         ('storage = "fp32"', "", "in rule 1: .* changes nothing"),
         ('storage = "fp32"', 'storage = "fp33"', "in rule 1: storage: unknown format"),
         ('storage = "fp32"', 'unit = "h100"', "in rule 1: in unit: it must be a table"),
-        ('storage = "fp32"', "sum_block = 1", "'op=Softmax': sum_block must be at least 2"),
+        ('storage = "fp32"', "split_k = 0", "'op=Softmax': split_k must be from 1"),
         ('storage = "fp32"', 'saturate = "no"', "'op=Softmax': saturate must be a bool"),
         ('storage = "fp32"', 'bias = ["first"]', "'op=Softmax': unknown bias"),
         ("units.bf16", "units.half", "units: unknown format 'half'"),

@@ -23,7 +23,9 @@ from fakelowp.testing.strategies import graphs, operator_cases
 from support.models import f32, normal, parse
 
 TYPE_NAMES = {np.float32: "float", np.float16: "float16", bfloat16: "bfloat16"}
-SATURATING = replace(fl.get_profile("fp16-acc32"), name="saturating", saturate=True, sum_block=16)
+SATURATING = replace(
+    fl.get_profile("fp16-acc32"), name="saturating", saturate=True, sums=fl.orders.Cascade(16)
+)
 ARITHMETICS = {
     "fp32": ("fp32", np.float32),
     "fp16-acc32": ("fp16-acc32", np.float32),

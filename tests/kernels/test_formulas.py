@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.arithmetic.formats import BF16, FORMATS, FP16
+from fakelowp.arithmetic.formats import BF16, FORMATS, FP16, FP32
 from fakelowp.kernels import native, reference
 from fakelowp.kernels.formulas import (
     IDENTITY,
@@ -15,23 +15,49 @@ from fakelowp.kernels.formulas import (
     Comparison,
     Fold,
     FormulaBuilder,
+    LookUp,
     Reduction,
     Unary,
     constant_bits,
     converting,
 )
+from fakelowp.orders import Cascade, Lanes, Sequential
 from fakelowp.testing import assert_same_bits
 from fakelowp.testing.generate.samples import KINDS, sample
+
+from support.orders import random_order
 
 CONVERSIONS = [
     TO_FP32,
     *(Conversion(format, saturate) for format in (FP16, BF16) for saturate in (False, True)),
     Conversion(FORMATS["e4m3"]),
     Conversion(FORMATS["e5m2fnuz"], True),
+    Conversion(FP16, rounding="toward_zero", flush="signed"),
+    Conversion(FP16, flush="positive"),
+    Conversion(BF16, rounding="up"),
+    Conversion(FP32, rounding="down"),
+    Conversion(FP32, flush="signed"),
+]
+TABLES = [
+    LookUp(np.float32([3, -0.0, 0.1, np.inf, 7]).tobytes()),
+    # Kernels may differ in a NaN's code, and so all of those codes give NaN.
+    *(
+        LookUp(np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32).tobytes(), key)
+        for key, dtype in [(FP16, np.float16), (BF16, bfloat16)]
+    ),
 ]
 NUMBERS = 0.0, -0.0, 1, -1, 2, 3, 0.5, 0.1, 65504, 1e-7, np.inf, -np.inf, np.nan
 FLOATS = [np.dtype(dtype) for dtype in (np.float32, np.float32, np.float16, bfloat16)]
-ARITIES = {"unary": 1, "binary": 2, "fma": 3, "compare": 2, "select": 3, "convert": 1, "reduce": 1}
+ARITIES = {
+    "unary": 1,
+    "binary": 2,
+    "fma": 3,
+    "compare": 2,
+    "select": 3,
+    "convert": 1,
+    "reduce": 1,
+    "look_up": 1,
+}
 SMALL = [(), (1,), (7,), (5, 1), (1, 33), (3, 16), (17, 3), (2, 3, 19), (35, 65), (3, 1, 2, 5)]
 EMPTY = [(0,), (0, 5), (4, 0), (2, 0, 3), (0, 0), (3, 0, 1)]
 # Rows longer than a tile, many short rows, and enough elements for tables and threads.
@@ -48,24 +74,39 @@ def pick(rng, options):
     return options[rng.integers(len(options))]
 
 
-def random_formula(rng, inputs, reduces):
+def random_folds(rng, length):
+    plain = list(map(Fold, get_args(Reduction)))
+    if length > 200:  # The reference would take each term in Python.
+        lanes = Lanes(16, run=2, combine="halves", tail="after")
+        return [*plain, *(Fold("sum", order) for order in (Cascade(16), Cascade(100), lanes))]
+    ordered = "sum", "sum", "dot", "running_mean", "running_squares"
+    cascades = [Fold("sum", Cascade(size)) for size in (2, 3, 16)]
+    return plain + cascades + [Fold(op, random_order(rng)) for op in ordered]
+
+
+def random_formula(rng, inputs, reduces, length):
+    folds = random_folds(rng, length)
     builder = FormulaBuilder()
     values = [builder.add("constant", constant_bits(pick(rng, NUMBERS)))]
     values += [builder.add("load", i) for i in range(inputs)]
     opcodes = ["unary", "binary", "binary", "binary", "convert", "convert", "fma", "compare"]
-    opcodes += ["select", *["reduce"] * 2 * reduces]
+    opcodes += ["select", "look_up", *["reduce"] * 2 * reduces]
     for _ in range(rng.integers(1, 14)):
-        opcode, fold = pick(rng, opcodes), pick(rng, ["sum", *get_args(Reduction)])
+        opcode = pick(rng, opcodes)
         details = {
             "unary": get_args(Unary),
             "binary": get_args(Binary),
             "compare": get_args(Comparison),
             "convert": CONVERSIONS,
-            "reduce": [Fold(fold, block * (fold == "sum")) for block in (0, 0, 2, 3, 16, 100)],
+            "fma": [TO_FP32] * len(CONVERSIONS) + CONVERSIONS,
+            "look_up": TABLES,
+            "reduce": folds,
         }
+        detail = pick(rng, details.get(opcode, [None]))
+        arity = ARITIES[opcode] + (opcode == "reduce" and detail.op == "dot")
         # Mostly recent values, so that the formula is deep.
-        operands = [values[-rng.geometric(0.4) % len(values)] for _ in range(ARITIES[opcode])]
-        values.append(builder.add(opcode, pick(rng, details.get(opcode, [None])), *operands))
+        operands = [values[-rng.geometric(0.4) % len(values)] for _ in range(arity)]
+        values.append(builder.add(opcode, detail, *operands))
     return builder.finish([values[-1], *(pick(rng, values) for _ in range(rng.integers(3)))])
 
 
@@ -89,7 +130,7 @@ def check_random_formula(seed, shape, reduces):
     inputs = [random_input(rng, broadcasting_to(rng, shape)) for _ in range(rng.integers(3))]
     whole = random_input(rng, broadcasting_to(rng, shape) if rng.random() < 0.2 else shape)
     inputs.insert(rng.integers(len(inputs) + 1), np.broadcast_to(whole, shape))
-    formula = random_formula(rng, len(inputs), reduces and bool(shape))
+    formula = random_formula(rng, len(inputs), reduces and bool(shape), max(shape[-1:], default=1))
     dtypes = [pick(rng, FLOATS) for _ in formula.outputs]
     results = (kernels.evaluate(formula, inputs, dtypes) for kernels in (native, reference))
     try:
@@ -117,7 +158,15 @@ def test_sums_go_in_blocks_of_blocks(length, block, rng, isa):
         return sum(values, np.float32(0))
 
     builder, x = FormulaBuilder(), rng.standard_normal((19, length), np.float32)
-    total = builder.finish([builder.add("reduce", Fold("sum", block), builder.add("load", 0))])
+    total = builder.finish(
+        [
+            builder.add(
+                "reduce",
+                Fold("sum", Cascade(block) if block else Sequential()),
+                builder.add("load", 0),
+            )
+        ]
+    )
     for kernels in native, reference:
         assert_same_bits(kernels.evaluate(total, [x])[0][:, 0], add_up(list(x.T)))
 

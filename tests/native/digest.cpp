@@ -79,9 +79,11 @@ class Run {
     Floats out(kSize);
     for (int mode = 0; mode <= static_cast<int>(Rounding::stochastic); ++mode) {
       for (const Narrowing& to : kFormats) {
-        k_.round({x.data(), false, out.data(), kSize, to, static_cast<Rounding>(mode), 7});
+        Narrowing in_mode = to;
+        in_mode.mode = static_cast<Rounding>(mode);
+        k_.round({x.data(), false, out.data(), kSize, in_mode, 7});
         note(named("round", mode), out);
-        k_.round({doubles.data(), true, out.data(), kSize, to, static_cast<Rounding>(mode), 7});
+        k_.round({doubles.data(), true, out.data(), kSize, in_mode, 7});
         note(named("round doubles", mode), out);
       }
     }
@@ -143,7 +145,7 @@ class Run {
     for (const Index rows : {1, 3, 7}) {
       const Floats a = values(rows * kDepth, range), b = values(kDepth * kColumns, kOrdinary);
       Floats c = values(rows * kColumns, range), scales(kRuns * kColumns);
-      k_.round({c.data(), false, c.data(), rows * kColumns, sums, Rounding::nearest_even, 0});
+      k_.round({c.data(), false, c.data(), rows * kColumns, sums, 0});
       for (float& scale : scales) scale = 1 << random_() % 9;
       const Matrix plain{b.data(), kColumns, 1}, transposed{b.data(), 1, kDepth};
       const Packed packed = k_.pack(plain, kDepth, kColumns, read);
@@ -233,7 +235,7 @@ class Run {
 
   Floats halves(Index count) {
     Floats x = values(count, kOrdinary);
-    k_.round({x.data(), false, x.data(), count, kHalf, Rounding::nearest_even, 0});
+    k_.round({x.data(), false, x.data(), count, kHalf, 0});
     return x;
   }
 

@@ -12,7 +12,7 @@ from spec.checking import disagreements
 
 import fakelowp as fl
 from fakelowp.ops.core import formulas
-from fakelowp.ops.standard.products import attention
+from fakelowp.ops.standard.products import attention_inputs
 from fakelowp.testing import assert_same_bits
 
 from support.models import normal, parse
@@ -42,8 +42,8 @@ def test_attention_in_blocks_of_rows(node, rows, monkeypatch):
     inputs |= {"per_head": normal(6, 7, 9), "per_batch": normal(2, 1, 7, 18) > 0}
     inputs |= {"lengths": np.array([8, 3])}
     whole = run(node, outputs="y, keys, values, scores", **inputs)
-    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 0)
-    monkeypatch.setattr(attention, "_FEWEST_ROWS", rows)
+    monkeypatch.setattr(attention_inputs, "_SCORES_AT_ONCE", 0)
+    monkeypatch.setattr(attention_inputs, "_FEWEST_ROWS", rows)
     in_blocks = run(node, outputs="y, keys, values, scores", **inputs)
     for actual, expected in zip(in_blocks, whole, strict=True):
         assert_same_bits(actual, expected)

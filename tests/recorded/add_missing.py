@@ -10,8 +10,10 @@ from hypothesis import Phase, find, settings
 from hypothesis.strategies import integers
 from onnx.helper import make_node
 
+from fakelowp import get_profile
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.ops.core.catalog import OPERATORS
+from fakelowp.ops.core.implementations import find_implementation
 from fakelowp.testing import Golden
 from fakelowp.testing.generate.cases import cases_of
 from fakelowp.testing.generate.cases.case import Case
@@ -25,7 +27,9 @@ CAST_PROFILES = [name for name, profile in PROFILES.items() if profile.dtypes ==
 def wanted():
     for (_, name), (operator, *_) in OPERATORS.items():
         profiles = ["fp16-acc32"] + ["fp32", "bf16-acc32"] * (not operator.moves)
-        profiles += ["nnpi"] * bool(operator.variants)
+        profiles += ["nnpi"] * bool(
+            find_implementation(get_profile("nnpi").resolve(), operator.name)
+        )
         for profile in CAST_PROFILES if name == "MatMul" else profiles:
             yield name, profile, FOLDER / profile / f"{name}.golden"
 

@@ -196,7 +196,7 @@ ARITHMETICS = [
     ),
     *(as_declared("ieee", dtype) for dtype in HALVES),
     # So short a block that the usual cases have blocks of blocks, and ragged ends.
-    as_declared(_changed("ieee", sum_block=3), np.float32, sum_block=3),
+    as_declared(_changed("ieee", sums=fl.orders.Cascade(3)), np.float32, sum_block=3),
 ]
 
 FLOAT64 = InFloat64("h100", np.float64, np.float64, np.float64)

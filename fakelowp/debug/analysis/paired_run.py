@@ -13,6 +13,7 @@ from fakelowp._messages import listing
 from fakelowp._types import ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, PROFILES, ProfileLike, get_profile
 from fakelowp.arithmetic.formats import FP32, Format
+from fakelowp.arithmetic.orders import WITHOUT_DRIFT, chain_length
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import describe_unmatched
 from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
@@ -149,7 +150,8 @@ def open_run(
         )
     if against is None and is_built_in(backend):
         # A baseline must not drift on sums that the profile adds in blocks.
-        baseline = replace(PROFILES["fp32"], sum_block=profile.sum_block)
+        sums = WITHOUT_DRIFT if chain_length(profile.sums) is None else profile.sums
+        baseline = replace(PROFILES["fp32"], sums=sums)
     else:
         baseline = profile if against is None or against == "reference" else get_profile(against)
     kept = None if keep_fp32 is None else tuple(get_selects(keep_fp32))

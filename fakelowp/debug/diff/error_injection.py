@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.conversions import Conversion
-from fakelowp.arithmetic.formats import Format
+from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.debug.analysis.causes import Suspect
 from fakelowp.debug.analysis.measures import Tolerance, is_numeric
 from fakelowp.debug.analysis.paired_run import PairedRun
@@ -18,6 +18,7 @@ from fakelowp.errors import NodeError
 from fakelowp.graph.nodes import constant_of, name_of
 from fakelowp.kernels import native
 from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.ops.core.implementations import find_implementation
 
 
 class ErrorInjector:
@@ -98,10 +99,16 @@ def _spoil(x: Array, suspect: Suspect, stage: Stage, value: ir.Value) -> Array:
 def _arises_inside(stage: Stage, suspect: Suspect) -> bool:
     """Whether the harm is done inside the operator, and not by storing its result."""
     operator = stage.operator
-    own_arithmetic = bool(
-        operator and (operator.operands or (operator.variants and suspect.cause == "rounding"))
+    own_arithmetic = bool(operator and operator.operands) or (
+        suspect.cause == "rounding" and _has_device_arithmetic(stage)
     )
     return own_arithmetic or suspect.cause not in ("rounding", "underflow")
+
+
+def _has_device_arithmetic(stage: Stage) -> bool:
+    numerics = stage.numerics
+    is_general = not numerics.functions and numerics.sums.narrowest == FP32
+    return not is_general or find_implementation(numerics, stage.node.op_type) is not None
 
 
 @contextmanager

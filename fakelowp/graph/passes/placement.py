@@ -23,6 +23,7 @@ from fakelowp.graph.io import onnxifi
 from fakelowp.graph.nodes import declares_16_bits, is_16_bits, moves_data, operator_objection, reads
 from fakelowp.graph.passes.exactness import mark_exact_nodes
 from fakelowp.graph.passes.selection import labels_of, profile_for, selected, unmatched
+from fakelowp.ops.core.implementations import check_names
 
 _BLOCKED = "it is in block_list"
 _KEPT = "it is in keep_fp32"
@@ -162,6 +163,7 @@ class _Targets:
         if key not in self._whole:
             backend, profile = self._backend or get_backend(name), self.settle(asked)
             if is_built_in(backend):
+                check_names(profile)
                 profile = profile.with_rules(*self._keeping)
             self._whole[key] = Target(profile, backend, asked)
         target = self._whole[key]

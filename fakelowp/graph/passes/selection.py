@@ -1,7 +1,9 @@
 """What selectors see of an ONNX graph."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import onnx
 import onnx_ir as ir
@@ -11,6 +13,7 @@ from fakelowp.arithmetic.catalog import in_float32
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import NodeLabels, Select, Selectors, get_selects
+from fakelowp.errors import ModelError
 from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
 from fakelowp.ops.core.catalog import find_operator
 from fakelowp.ops.core.registry import DOMAIN
@@ -19,6 +22,8 @@ from fakelowp.ops.core.registry import DOMAIN
 MODULE_PATH = "fakelowp.module"
 ATEN_OPERATOR = "fakelowp.aten"
 PHASE = "fakelowp.phase"
+LAYOUT = "fakelowp.layout"
+STRIDES = "fakelowp.strides"
 SELECTED_AS = "fakelowp.selected_as"  # For a cast, the operator type of the node that it serves.
 # Metadata of an initializer: the name of the Constant node that it replaces.
 CONSTANT_NODE = "fakelowp.constant_node"
@@ -27,7 +32,11 @@ _NAME_SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 def labels_of(node: ir.Node) -> NodeLabels:
-    return labels_from(node.op_type, node.name or "", node.metadata_props)
+    labels = labels_from(node.op_type, node.name or "", node.metadata_props)
+    if node.op_type not in ("MatMul", "Gemm") or labels.layout:
+        return labels
+    letters = ("t" if node.attributes.get_int(f"trans{side}") else "n" for side in "AB")
+    return labels._replace(layout="".join(letters))
 
 
 def labels_from(op_type: str, name: str, metadata: Mapping[str, str]) -> NodeLabels:
@@ -37,7 +46,17 @@ def labels_from(op_type: str, name: str, metadata: Mapping[str, str]) -> NodeLab
         _module_from(name, metadata),
         metadata.get(ATEN_OPERATOR, ""),
         "backward" if metadata.get(PHASE) == "backward" else "forward",
+        metadata.get(LAYOUT, ""),
+        _strides_from(metadata[STRIDES]) if STRIDES in metadata else (),
     )
+
+
+@lru_cache(maxsize=1024)
+def _strides_from(text: str) -> tuple[tuple[int, ...], ...]:
+    try:
+        return tuple(tuple(map(int, strides)) for strides in json.loads(text))
+    except (ValueError, TypeError, RecursionError, OverflowError) as error:
+        raise ModelError(f"a node's metadata {STRIDES} is damaged: {error}") from None
 
 
 def profile_for(node: ir.Node, profile: Profile) -> Profile:
@@ -95,6 +114,14 @@ def selected(graph: ir.Graph, selectors: Selectors, argument: str) -> set[ir.Nod
     return {node for node in graph if any(select.matches(labels[node]) for select in merged)}
 
 
+def _describes_device(rule: Rule) -> bool:
+    """A device's rule for an operator is no mistake just because this model lacks the operator."""
+    where = rule.where
+    is_general = not (where.any or where.name or where.module or rule.storage or rule.unit)
+    return is_general and all(onnx.defs.has(op) or find_operator(DOMAIN, op) for op in where.op)
+
+
 def unmatched(rules: Sequence[Rule], nodes: Iterable[ir.Node]) -> list[Rule]:
+    rules = [rule for rule in rules if not _describes_device(rule)]
     labels = list(map(labels_of, nodes)) if rules else []
     return [rule for rule in rules if not any(map(rule.where.matches, labels))]

@@ -25,7 +25,7 @@ from fakelowp.graph.nodes import (
 )
 from fakelowp.graph.passes.fusions import Fused, find_fusions
 from fakelowp.graph.passes.rounding_marks import unrounded_of
-from fakelowp.graph.passes.selection import profile_for
+from fakelowp.graph.passes.selection import labels_of, profile_for
 from fakelowp.graph.runtime.program import Program, Step
 from fakelowp.graph.runtime.widening import as_declared, as_widened, narrowing, widens
 from fakelowp.kernels import is_native
@@ -133,9 +133,10 @@ def node_step(
     if operator is None or objection:
         raise Unsupported(f"{describe(node)} cannot be compiled: {objection}")
     attributes, unrounded, outputs = attributes_of(node), unrounded_of(node), len(node.outputs)
+    labels = labels_of(node)
 
     def bind(*dtypes: np.dtype[Any] | None) -> Binding:
-        return Binding(operator, attributes, outputs, kernels, profile, dtypes, unrounded)
+        return Binding(operator, attributes, outputs, kernels, profile, dtypes, unrounded, labels)
 
     inputs = dict(enumerate(node.inputs))
     dtypes = [None if value is None else constants.dtype(value) for value in node.inputs]

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from fakelowp.arithmetic.formats import HALF_DTYPE_OF
 from fakelowp.kernels.formulas import FormulaBuilder, Shape
 from fakelowp.kernels.native.records import HALF_CONVERSIONS
 from fakelowp.kernels.native.simplification import roundings_of, without_dead_code
@@ -216,7 +217,6 @@ def _store_in_16_bits(calls: Sequence[Call], results: Collection[Buffer]) -> Non
     for call in calls:
         for x in call.inputs:
             readers[x.buffer].append(call)
-    dtypes = {conversion.format: dtype for dtype, conversion in HALF_CONVERSIONS.items()}
     for call in calls:
         if isinstance(call, Dot):
             call.out.buffer.rounded = call.write
@@ -232,8 +232,8 @@ def _store_in_16_bits(calls: Sequence[Call], results: Collection[Buffer]) -> Non
             is_free = buffer not in results and all(
                 _takes_16_bits(r, buffer) for r in readers[buffer]
             )
-            if rounded.format in dtypes and buffer.size >= _WORTH_16_BITS and is_free:
-                buffer.dtype = dtypes[rounded.format]
+            if rounded.format in HALF_DTYPE_OF and buffer.size >= _WORTH_16_BITS and is_free:
+                buffer.dtype = HALF_DTYPE_OF[rounded.format]
 
 
 def rounding_of(x: Traced) -> Any:

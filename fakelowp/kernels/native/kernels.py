@@ -14,13 +14,14 @@ from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Rounding
 from fakelowp.arithmetic.devices.nnpi_tables import TableFunction, coefficients
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.formats import FP32
+from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import (
     Chain,
     Unit,
 )
 from fakelowp.kernels.formulas import IDENTITY, Formula, Reduction, converting
 from fakelowp.kernels.native.plans import Plan
-from fakelowp.kernels.native.records import native_conversion, native_unit
+from fakelowp.kernels.native.records import native_conversion, native_unit, product_steps
 from fakelowp.kernels.native.tape import FLOAT32, Tape
 from fakelowp.kernels.native.traced import Traced
 from fakelowp.kernels.protocol import Bags, Gathered, Packed, Pooling, product_shape
@@ -60,16 +61,17 @@ def _tape_of(arrays: Iterable[Any]) -> Tape | None:
 def round(
     x: Array,
     to: Conversion,
-    rounding: Rounding = "nearest_even",
+    rounding: Rounding | None = None,
     seed: int = 0,
     out: Floats | None = None,
 ) -> Floats:
-    if rounding == "nearest_even" and _tape_of([x]):
+    to = to._replace(rounding=rounding) if rounding else to
+    if to.rounding != "stochastic" and _tape_of([x]):
         rounded: Floats = evaluate(converting(to), [x])[0]
         return rounded
     out = empty(x.shape) if out is None else out
     kernel = _native.round_doubles if x.itemsize == 8 else _native.round
-    kernel(np.ascontiguousarray(x), out, native_conversion(to), _native.Rounding[rounding], seed)
+    kernel(np.ascontiguousarray(x), out, native_conversion(to), seed)
     return out
 
 
@@ -88,19 +90,20 @@ def dot(
     read: tuple[Conversion, Conversion],
     write: Conversion,
     scales: tuple[Floats, Floats] | None = None,
+    order: Order | None = None,
 ) -> Any:
     if tape := _tape_of([a, b.data if isinstance(b, Gathered) else b, c]):
-        return tape.dot(a, b, c, unit, read, write)
+        return tape.dot(a, b, c, unit, read, write, order)
     # Only a plan gathers, and only a plan reads 16-bit operands.
     if isinstance(b, Gathered):
         tape = Tape()
-        return Plan(tape, [], [tape.dot(a, b, c, unit, read, write)]).run()[0]
+        return Plan(tape, [], [tape.dot(a, b, c, unit, read, write, order)]).run()[0]
     if not isinstance(b, Packed) and b.dtype != FLOAT32:
 
         def record(tape: Tape, a: Traced, b: Traced, c: Traced | None = None) -> list[Traced]:
-            return [tape.dot(a, b, c, unit, read, write)]
+            return [tape.dot(a, b, c, unit, read, write, order)]
 
-        return _as_plan((unit, read, write), [a, b] if c is None else [a, b, c], record)[0]
+        return _as_plan((unit, read, write, order), [a, b] if c is None else [a, b, c], record)[0]
     if a.dtype != FLOAT32:
         a = evaluate(IDENTITY, [a])[0]
     out = empty(product_shape(a.shape, b.shape))
@@ -113,9 +116,10 @@ def dot(
         native_conversion(read[1]),
         native_conversion(write),
     )
+    steps = product_steps(order, unit, a.shape[-1], c is not None)
     right, packed = (a, b.contents) if isinstance(b, Packed) else (b, None)
     scale_a, scale_b = map(np.ascontiguousarray, scales) if scales else (None, None)
-    _native.dot(a, right, packed, out, *how, scale_a, scale_b)
+    _native.dot(a, right, packed, out, *how, scale_a, scale_b, steps)
     return out
 
 

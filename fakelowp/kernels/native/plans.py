@@ -11,7 +11,7 @@ from fakelowp._types import Array
 from fakelowp.kernels.formulas import FormulaBuilder, Shape, constant_bits
 from fakelowp.kernels.native import arena
 from fakelowp.kernels.native.fusion import fused, rounding_of
-from fakelowp.kernels.native.records import ELEMENTS, native_conversion, native_unit
+from fakelowp.kernels.native.records import ELEMENTS, native_conversion, native_unit, product_steps
 from fakelowp.kernels.native.simplification import native_formula
 from fakelowp.kernels.native.tape import Call, Copy, Dot, Evaluate, Reduce, Tape
 from fakelowp.kernels.native.traced import Traced
@@ -115,6 +115,9 @@ class Plan:
                     read_b=native_conversion(call.read[1]),
                     write=native_conversion(call.write),
                     epilogue=self._application(call.epilogue) if call.epilogue else None,
+                    sum_steps=product_steps(
+                        call.order, call.unit, call.a.shape[-1], call.accumulate
+                    ),
                 )
 
 
@@ -142,7 +145,7 @@ def _note_rounded_constants(call: Evaluate) -> None:
         if buffer.constant is not None and buffer.dtype == np.float32 and not buffer.rounded:
             values = np.ascontiguousarray(buffer.constant)
             rounded = np.empty_like(values)
-            _native.round(values, rounded, native_conversion(to), _native.Rounding.nearest_even, 0)
+            _native.round(values, rounded, native_conversion(to), 0)
             if np.array_equal(values.view(np.uint32), rounded.view(np.uint32)):
                 buffer.rounded = to
 

@@ -1,6 +1,6 @@
 """The arithmetic's records, in the extension's terms."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -8,7 +8,8 @@ import numpy as np
 
 from fakelowp import _native
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.arithmetic.formats import BF16, FP16, FP32
+from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format
+from fakelowp.arithmetic.orders import KIND_NAMES, Blocks, Cascade, Grouped, Lanes, Order, Parts
 from fakelowp.arithmetic.units import (
     FAMILY_NAMES,
     SCALE_MIN_EXPONENTS,
@@ -20,6 +21,7 @@ from fakelowp.arithmetic.units import (
     WidenedSum,
 )
 
+_STEPS_KEPT = 256
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 ELEMENTS: dict[np.dtype[Any], _native.Element] = {
     np.dtype(np.float32): _native.Element.float32,
@@ -39,8 +41,50 @@ def native_conversion(to: Conversion) -> _native.Narrowing:
     format = to.format
     signed_zero = format.specials != "fnuz"
     return _native.Narrowing(
-        format.mantissa_bits, format.min_exponent, format.max, to.overflow, signed_zero
+        format.mantissa_bits,
+        format.min_exponent,
+        format.max,
+        to.overflow,
+        signed_zero,
+        _native.Rounding[to.rounding],
+        _native.Flush[to.flush],
     )
+
+
+@cache
+def native_order(order: Order, inherited: Format = FP32) -> _native.Order:
+    accumulator = order.accumulator or inherited
+    fields: dict[str, Any] = {}
+    if isinstance(order, Grouped):
+        fields = {
+            "each": native_order(order.each, accumulator),
+            "combine": native_order(order.combine, accumulator),
+            "partial": order.partial and native_conversion(Conversion(order.partial)),
+            "start_joins_first": order.start_joins == "first",
+        }
+    match order:
+        case Lanes():
+            fields |= {"count": order.count, "size": order.run, "tail": _native.Tail[order.tail]}
+            fields["multiple"] = order.multiple or order.count * order.run
+            fields["rest"] = native_order(order.rest, accumulator)
+        case Blocks():
+            fields |= {"size": order.size}
+        case Parts():
+            fields |= {"count": order.count, "size": order.tile}
+        case Cascade():
+            fields |= {"count": order.levels, "size": order.size}
+    kind = _native.OrderKind[KIND_NAMES[type(order)]]
+    return _native.Order(kind, native_conversion(Conversion(accumulator)), **fields)
+
+
+@lru_cache(maxsize=_STEPS_KEPT)
+def product_steps(
+    order: Order | None, unit: Unit, depth: int, has_start: bool
+) -> _native.SumSteps | None:
+    if order is None:
+        return None
+    output = native_conversion(Conversion(unit.output))
+    return _native.SumSteps(native_order(order), depth, has_start, output)
 
 
 @cache

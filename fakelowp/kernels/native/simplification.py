@@ -6,15 +6,17 @@ that has only 16 bits becomes a table of all its 65,536 results, which the same 
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
 from fakelowp import _native
 from fakelowp._types import Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.kernels.formulas import Formula, FormulaBuilder, Instruction
-from fakelowp.kernels.native.records import ELEMENTS, HALF_CONVERSIONS, native_conversion
+from fakelowp.arithmetic.formats import HALF_DTYPE_OF
+from fakelowp.arithmetic.orders import chain_length
+from fakelowp.kernels.formulas import Formula, FormulaBuilder, Instruction, Reduction
+from fakelowp.kernels.native.records import ELEMENTS, native_conversion, native_order
 
 _Known: TypeAlias = Conversion | None
 
@@ -23,12 +25,11 @@ _TABLES_KEPT = 128
 _FORMULAS_KEPT = 1024
 # Costs count passes of a plain operation.
 _LOOK_UP_COST = 7
-_COSTS = {"mufu": 16, "div": 3, "sqrt": 4, "pow": 4} | dict.fromkeys(
+_COSTS = {"mufu": 16, "div": 3, "sqrt": 4, "pow": 4, "look_up": _LOOK_UP_COST} | dict.fromkeys(
     ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos"], 20
 )
 # Their result is one of their operands, its negative, or zero.
 _KEEP_THE_FORMAT = {"identity", "abs", "relu", "max", "min"}
-_KEY_DTYPES = {conversion.format: dtype for dtype, conversion in HALF_CONVERSIONS.items()}
 
 
 def roundings_of(formula: Formula, inputs: Sequence[_Known]) -> list[_Known]:
@@ -41,6 +42,8 @@ def roundings_of(formula: Formula, inputs: Sequence[_Known]) -> list[_Known]:
             known.append(inputs[detail])
         elif opcode == "convert":
             known.append(known[operands[0]] if detail == TO_FP32 else detail)
+        elif opcode == "fma":
+            known.append(None if detail == TO_FP32 else detail)
         else:
             known.append(sources.pop() if keeps and len(sources) == 1 else None)
     return known
@@ -73,7 +76,9 @@ def _is_idle(to: Conversion, known: _Known) -> bool:
     """What has saturated is within range, but an infinity that has not still would."""
     if to == TO_FP32:
         return True
-    return known is not None and known.format == to.format and known.saturate >= to.saturate
+    if known is None or to.flush not in ("none", known.flush):
+        return False
+    return known.format == to.format and known.saturate >= to.saturate
 
 
 def _roots(formula: Formula, known: Sequence[_Known]) -> list[int | None]:
@@ -85,7 +90,7 @@ def _roots(formula: Formula, known: Sequence[_Known]) -> list[int | None]:
             roots.append(sources.pop() if sources else -1)
         else:
             rounded = known[number]
-            roots.append(number if rounded and rounded.format in _KEY_DTYPES else None)
+            roots.append(number if rounded and rounded.format in HALF_DTYPE_OF else None)
     return roots
 
 
@@ -130,8 +135,8 @@ def _with_tables(formula: Formula, inputs: Sequence[_Known]) -> Formula:
             continue
         function = _function_of(formula, root, number)
         if _cost(function) > _LOOK_UP_COST:
-            detail = function, _KEY_DTYPES[rounded.format]
-            instructions[number] = Instruction("look_up", detail, (root,))  # type: ignore[arg-type]
+            detail = function, HALF_DTYPE_OF[rounded.format]
+            instructions[number] = Instruction("tabulated", detail, (root,))  # type: ignore[arg-type]
     return formula._replace(instructions=tuple(instructions))
 
 
@@ -150,17 +155,24 @@ def _translated(formula: Formula) -> _native.Formula:
                 native.binary(_native.Binary[op], operands)
             case "compare", op, operands:
                 native.compare(_native.Comparison[op], operands)
-            case "fma", _, operands:
-                native.fma(operands)
+            case "fma", to, operands:
+                native.fma(native_conversion(to), operands)
             case "select", _, operands:
                 native.select(operands)
             case "convert", to, operands:
                 native.convert(native_conversion(to), operands)
-            case "reduce", fold, operands:
-                native.reduce(_native.Reduction[fold.op], fold.sum_block, operands)
+            case "reduce", (op, order), operands:
+                # Plain chains need no whole rows, and so have a pass of their own.
+                if op in get_args(Reduction) and (block := chain_length(order)) is not None:
+                    native.reduce(_native.Reduction[op], block, operands)
+                else:
+                    native.sum_in_order(_native.Reduction[op], native_order(order), operands)
+            case "look_up", table, operands:
+                key = HALF_DTYPE_OF[table.key] if table.key else np.dtype(np.float32)
+                native.look_up(ELEMENTS[key], table.array, operands)
             case "mufu", function, operands:
                 native.mufu(_native.Mufu[function.op], function.rows, operands)
-            case "look_up", (function, key), operands:
+            case "tabulated", (function, key), operands:
                 table = _table(function, key, _native.instruction_set())
                 native.look_up(ELEMENTS[key], table, operands)
     for output in formula.outputs:

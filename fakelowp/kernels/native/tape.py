@@ -9,6 +9,7 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import Unit
 from fakelowp.kernels.formulas import Formula, Instruction, Reduction, Shape, constant_bits
 from fakelowp.kernels.native.records import ELEMENTS
@@ -19,7 +20,7 @@ FLOAT32 = np.dtype(np.float32)
 # Up to this many rows, the product has a quicker kernel, which takes only float32.
 THIN_ROWS = 4
 _COPIED_SIZES = 1, 2, 4, 8
-_EMPTY_FOLDS = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}
+_EMPTY_FOLDS = {"prod": 1, "max": -math.inf, "min": math.inf}  # Any sum is 0.
 
 
 @dataclass(eq=False)
@@ -45,6 +46,7 @@ class Dot:
     unit: Unit
     read: tuple[Conversion, Conversion]
     write: Conversion
+    order: Order | None
     epilogue: Evaluate | None = None
 
     @property
@@ -122,7 +124,7 @@ class Tape:
     def _per_row_part(self, call: Evaluate) -> Evaluate:
         """The extension does nothing for empty rows, but they have their one value each too."""
         instructions = tuple(
-            Instruction("constant", constant_bits(_EMPTY_FOLDS[x.detail.op]))
+            Instruction("constant", constant_bits(_EMPTY_FOLDS.get(x.detail.op, 0)))
             if x.opcode == "reduce"
             else x
             for x in call.formula.instructions
@@ -149,6 +151,7 @@ class Tape:
         unit: Unit,
         read: tuple[Conversion, Conversion],
         write: Conversion,
+        order: Order | None,
     ) -> Traced:
         out = self.new(product_shape(a.shape, b.shape), FLOAT32)
         if c is not None:
@@ -161,7 +164,7 @@ class Tape:
             right, offsets = self.contiguous(b.data), (b.rows, b.columns)
         else:
             right = b if isinstance(b, Packed) else self.traced(b)
-        self.calls.append(Dot(left, right, offsets, out, c is not None, unit, read, write))
+        self.calls.append(Dot(left, right, offsets, out, c is not None, unit, read, write, order))
         return out
 
     def reduce(self, op: Reduction, x: Any, read: Conversion, write: Conversion) -> Traced:

@@ -1,13 +1,17 @@
 """Matrix products: every output runs its own sum, in the order that the unit defines."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion
-from fakelowp.arithmetic.formats import FP16
+from fakelowp.arithmetic.formats import FP16, Format
+from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import Chain, Unit
 from fakelowp.kernels.protocol import Gathered, Packed, product_shape
 from fakelowp.kernels.reference.blocks import sum_by_blocks
+from fakelowp.kernels.reference.orders import of_arrays, rounded
 from fakelowp.kernels.reference.rounding import add_to_odd, convert, flush, round, round_doubles
 
 
@@ -23,6 +27,7 @@ def dot(
     read: tuple[Conversion, Conversion],
     write: Conversion,
     scales: tuple[Floats, Floats] | None = None,
+    order: Order | None = None,
 ) -> Floats:
     sums = np.zeros(product_shape(a.shape, b.shape), np.float32)
     if not sums.size:
@@ -31,13 +36,43 @@ def dot(
         sums[...] = c
     if isinstance(b, Gathered) and a.ndim < b.ndim:  # One image at a time, to spare memory.
         for item, data in enumerate(b.data):
-            sums[item] = dot(a, b._replace(data=data), sums[item], unit, read, write)
+            start = None if c is None else sums[item]
+            sums[item] = dot(a, b._replace(data=data), start, unit, read, write, order=order)
         return sums
     b = b.unfolded() if isinstance(b, Gathered) else b
     right = b.contents if isinstance(b, Packed) else round(b, read[1])
-    if isinstance(unit, Chain):
-        return convert(_chain(round(a, read[0]), right, sums, unit), write)
-    return convert(sum_by_blocks(round(a, read[0]), right, sums, unit, scales), write)
+    left = round(a, read[0])
+
+    def walk(start: Array, ks: slice) -> Array:
+        operands = left[..., ks], right[..., ks, :], start.copy()
+        if isinstance(unit, Chain):
+            return _chain(*operands, unit)
+        return sum_by_blocks(*operands, unit, scales)
+
+    if order is None:
+        return convert(walk(sums, slice(None)), write)
+    start = None if c is None else sums
+    return convert(walks_in_order(order, unit, walk, sums.shape, a.shape[-1], start), write)
+
+
+def walks_in_order(
+    order: Order,
+    unit: Unit,
+    walk: Callable[[Array, slice], Array],
+    shape: Sequence[int],
+    depth: int,
+    start: Array | None,
+) -> Array:
+    """`walk(sums, ks)` takes the unit over consecutive k. It starts from a value of its own
+    output's format, and the order's accumulator does not concern it."""
+
+    def extend(sums: Array, ks: Sequence[int], accumulator: Format) -> Array:
+        sums = rounded(sums, unit.output)
+        for run in np.split(np.array(ks), np.flatnonzero(np.diff(ks) != 1) + 1):
+            sums = np.asarray(walk(sums, slice(run[0], run[-1] + 1)), np.float32)
+        return sums
+
+    return of_arrays(shape, extend).in_order(order, depth, start)
 
 
 def _chain(a: Array, b: Array, sums: Array, unit: Chain) -> Array:

@@ -8,17 +8,19 @@ import numpy as np
 
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formats import HALF_DTYPE_OF
 from fakelowp.kernels.formulas import (
     Binary,
     Comparison,
     Fold,
     Formula,
+    LookUp,
     Opcode,
     Reduction,
     Shape,
     Unary,
 )
-from fakelowp.kernels.reference import elementary
+from fakelowp.kernels.reference import elementary, row_sums
 from fakelowp.kernels.reference.mufu import mufu
 from fakelowp.kernels.reference.rounding import convert, fma
 
@@ -30,6 +32,17 @@ def _in_double(function: Callable[..., Array]) -> Callable[..., Array]:
 def _maximum(a: Array, b: Array) -> Array:
     """NaN wins, and +0 is above -0."""
     return np.where(np.isnan(a) | (a > b) | ((a == b) & np.signbit(b)), a, b)
+
+
+def _exponent(x: Array) -> Array:
+    """floor(log2 |x|)."""
+    return np.select([x == 0, np.isfinite(x)], [-np.inf, np.frexp(x)[1] - 1], np.abs(x))
+
+
+def _scaled(x: Array, n: Array) -> Array:
+    """x * 2^n, with n rounded to an integer. No shift beyond 300 can change a float32."""
+    shift = np.rint(np.clip(np.nan_to_num(n), -300, 300)).astype(np.int32)
+    return np.where(np.isnan(n), n, np.ldexp(x, shift))
 
 
 _UNARY: dict[Unary, Callable[[Array], Array]] = {
@@ -53,6 +66,7 @@ _UNARY: dict[Unary, Callable[[Array], Array]] = {
     "erf": _in_double(elementary.erf),
     "sin": _in_double(elementary.sin),
     "cos": _in_double(elementary.cos),
+    "exponent": _exponent,
 }
 
 _BINARY: dict[Binary, Callable[[Array, Array], Array]] = {
@@ -63,6 +77,8 @@ _BINARY: dict[Binary, Callable[[Array, Array], Array]] = {
     "max": _maximum,
     "min": lambda a, b: -_maximum(-a, -b),
     "pow": _in_double(elementary.pow),
+    "copysign": lambda a, b: np.copysign(a, np.where(np.isnan(b), 1, b)),
+    "scale": _in_double(_scaled),
 }
 
 
@@ -90,13 +106,26 @@ def reduce(op: Reduction, x: Floats, read: Conversion, write: Conversion) -> Flo
     return convert(_REDUCTIONS[op](convert(x, read)), write)
 
 
-def _reduce_rows(fold: Fold, x: Array) -> Array:
-    block = fold.sum_block
-    if 0 < block < x.shape[-1]:
-        parts = (x[..., first : first + block] for first in range(0, x.shape[-1], block))
-        return _reduce_rows(fold, np.concatenate([_reduce_rows(fold, part) for part in parts], -1))
+def _reduce_rows(fold: Fold, x: Array, *other: Array) -> Array:
+    match fold.op:
+        case "sum":
+            return row_sums.sum_rows(fold.order, x)
+        case "dot":
+            return row_sums.dot_rows(fold.order, x, *other)
+        case "running_mean":
+            return row_sums.running_moments(fold.order, x).mean
+        case "running_squares":
+            return row_sums.running_moments(fold.order, x).squares
     lines = x.reshape(math.prod(x.shape[:-1]), x.shape[-1], 1)
     return _REDUCTIONS[fold.op](lines).reshape(*x.shape[:-1], 1)
+
+
+def _look_up(table: LookUp, x: Array) -> Array:
+    values = table.array
+    if table.key:
+        return np.asarray(values[x.astype(HALF_DTYPE_OF[table.key]).view(np.uint16)])
+    index = np.clip(np.nan_to_num(x), 0, len(values) - 1).astype(np.intp)
+    return np.where(np.isnan(x), x, values[index])
 
 
 _COMPARISONS: dict[Comparison, np.ufunc] = {
@@ -117,14 +146,16 @@ def _value_of(opcode: Opcode, detail: Any, operands: Sequence[Array], shape: Sha
         case "mufu":
             return mufu(detail, operands[0])
         case "fma":
-            return fma(*operands)
+            return fma(operands[0], operands[1], operands[2], detail)
         case "compare":
             return np.asarray(_COMPARISONS[detail](*operands))
         case "select":
             return np.where(operands[0] != 0, operands[1], operands[2])
         case "convert":
             return convert(operands[0], detail)
-    return _reduce_rows(detail, np.broadcast_to(operands[0], shape))
+        case "look_up":
+            return _look_up(detail, *operands)
+    return _reduce_rows(detail, *(np.broadcast_to(x, shape) for x in operands))
 
 
 def evaluate(

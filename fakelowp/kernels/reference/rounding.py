@@ -28,7 +28,7 @@ _STAYS_FINITE: dict[Rounding, Callable[[Array], Array]] = {
 def round(
     x: Array,
     to: Conversion,
-    rounding: Rounding = "nearest_even",
+    rounding: Rounding | None = None,
     seed: int = 0,
     out: Floats | None = None,
 ) -> Floats:
@@ -38,15 +38,15 @@ def round(
 
 
 def convert(x: Array, to: Conversion) -> Floats:
-    """Nearest-even, without a copy where float32 stays float32."""
+    """Without a copy where float32 stays float32."""
     return np.asarray(x, np.float32) if to == TO_FP32 else round(np.asarray(x), to)
 
 
 def round_doubles(
-    x: Array, to: Conversion, rounding: Rounding = "nearest_even", seed: int = 0
+    x: Array, to: Conversion, rounding: Rounding | None = None, seed: int = 0
 ) -> Array:
     """From float64 to float64."""
-    format = to.format
+    format, rounding = to.format, rounding or to.rounding
     step_exponent = np.maximum(np.frexp(x)[1] - 1, format.min_exponent) - format.mantissa_bits
     steps = np.ldexp(np.abs(x), -step_exponent)
     if rounding == "nearest_even":
@@ -63,6 +63,9 @@ def round_doubles(
         stays_finite = rounding in _STAYS_FINITE and _STAYS_FINITE[rounding](x)
         magnitude = np.where(beyond, np.where(stays_finite, format.max, to.overflow), magnitude)
     rounded: Array = np.copysign(magnitude, x)
+    if to.flush != "none":
+        zero = np.copysign(0.0, x) if to.flush == "signed" else 0.0
+        rounded = np.where(magnitude < format.smallest_normal, zero, rounded)
     return rounded + 0.0 if format.specials == "fnuz" else rounded
 
 
@@ -94,10 +97,10 @@ def add_to_odd(a: Array, b: Array) -> Array:
     return nudged
 
 
-def fma(a: Array, b: Array | float, c: Array | float) -> Floats:
-    """a * b + c of float32 values, rounded once to float32."""
+def fma(a: Array, b: Array | float, c: Array | float, to: Conversion = TO_FP32) -> Floats:
+    """a * b + c of float32 values, rounded once."""
     product = np.multiply(a, b, dtype=np.float64)
-    return add_to_odd(product, np.asarray(c, np.float64)).astype(np.float32)
+    return convert(add_to_odd(product, np.asarray(c, np.float64)), to)
 
 
 def flush(x: Array, smallest_normal: float) -> Array:

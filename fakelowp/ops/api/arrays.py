@@ -7,7 +7,6 @@ import ml_dtypes
 import numpy as np
 
 from fakelowp._types import Array, ArrayLike
-from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, HALF_DTYPES, is_float
 from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.profiles import Profile
@@ -85,7 +84,7 @@ def product_numerics(profile: Profile, a: ArrayLike, b: ArrayLike) -> Numerics:
         return profile.resolve(_MATMUL)
     dtypes = [to_numpy(a, "a").dtype, to_numpy(b, "b").dtype]
     numerics = profile.resolve(_MATMUL, dtypes)
-    return numerics._replace(storage=TO_FP32) if numerics.storage.format.bits <= 8 else numerics
+    return numerics.in_float32() if numerics.storage.format.bits <= 8 else numerics
 
 
 def like(result: Array, *operands: ArrayLike) -> ArrayLike:

@@ -1,18 +1,24 @@
 """Joins an operator to one node's arithmetic, and gives its inputs and results their dtypes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fakelowp._types import Array
-from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.context import Context, as_array
+from fakelowp.ops.core.implementations import (
+    OTHER_OPERATORS,
+    find_implementation,
+    implementation_of,
+)
 from fakelowp.ops.core.registry import Attributes, Operator
 
 FLOAT64_OBJECTION = "only IEEE's basic operations are emulated in float64"
@@ -54,7 +60,13 @@ def node_numerics(
     numerics = profile.resolve(dtypes=data)
     if unrounded.operand_dtype is None:
         return numerics
-    return profile.resolve(dtypes=[unrounded.operand_dtype])._replace(storage=numerics.storage)
+    of_product = profile.resolve(dtypes=[unrounded.operand_dtype])
+    return of_product._replace(load=numerics.load, storage=numerics.storage)
+
+
+def takes_packed(numerics: Numerics, operator: Operator) -> bool:
+    own = implementation_of(numerics, operator)
+    return own is None or own.takes_packed
 
 
 class Binding:
@@ -72,6 +84,7 @@ class Binding:
         profile: Profile,
         dtypes: _Dtypes,
         unrounded: Unrounded = ROUNDS_EVERYWHERE,
+        labels: NodeLabels | None = None,
     ) -> None:
         self._operator, self._attributes, self._unrounded = operator, attributes, unrounded
         self._keywords = dict(attributes)
@@ -82,19 +95,24 @@ class Binding:
         if numerics.results == "declared" and lacks_float64(operator, attributes, dtypes):
             raise Unsupported(FLOAT64_OBJECTION)
         # `ctx` rounds at the node's edges. Inside a larger kernel, the operator itself must not.
-        self.ctx = self._inner = Context(kernels, numerics)
-        if unrounded != ROUNDS_EVERYWHERE:
-            self._inner = Context(kernels, numerics._replace(storage=TO_FP32, operators="general"))
-        self._function: Callable[..., Any] = operator.variants.get(
-            self._inner.numerics.operators, operator.function
+        self.ctx = self._inner = Context(
+            kernels, numerics, labels or NodeLabels(operator.name), tuple(dtypes)
         )
+        if unrounded != ROUNDS_EVERYWHERE:
+            self._inner = self.ctx._replace(numerics=numerics.in_float32())
+        self._implementation: Callable[..., Any] | None = None
+        self._before = None
+        if own := implementation_of(self._inner.numerics, operator):
+            self._implementation = partial(own.function, **own.arguments(operator, self._keywords))
+        elif operator.computes(attributes) and not find_implementation(numerics, operator.name):
+            self._before = find_implementation(self._inner.numerics, OTHER_OPERATORS)
         self._keeps_float64 = operator.takes_float64 and numerics.results == "declared"
         self._typed_like = {} if numerics.results == "stored" else operator.typed_like
 
     def treatment(self, position: int) -> tuple[Any, ...]:
         """Where this is equal, so is what `constant` makes of a value."""
         attributes = repr(self._attributes) if self._operator.as_matrix else None
-        return self._operator.name, position, self.ctx, self._unrounded, attributes
+        return self._operator.name, position, self.ctx.numerics, self._unrounded, attributes
 
     def constant(self, position: int, value: Array, written_down: bool) -> Any:
         """Does once, for a constant input, what every run would otherwise do.
@@ -112,16 +130,17 @@ class Binding:
             return value
         if position in operator.operands:
             return self._packed(position, value)
-        # A variant may read its input unrounded, and another dtype is that of the results.
-        as_it_is = self._function is not operator.function or value.dtype != np.float32
-        return value if as_it_is else ctx.store(value)
+        # An implementation may read its input unrounded, and another dtype is that of the results.
+        as_it_is = self._implementation or value.dtype != np.float32
+        return value if as_it_is else ctx.load(value)
 
     def _packed(self, position: int, value: Array) -> Any:
         as_matrix, is_right = self._operator.as_matrix, position == self._operator.operands[1]
+        if not takes_packed(self._inner.numerics, self._operator):
+            return value
         if position == self._operator.operands[0] != 0:  # A convolution's weights.
             return self.ctx.compact(value)
-        # A packed matrix cannot be cut into pieces of k.
-        if not as_matrix or not is_right or value.ndim != 2 or self.ctx.numerics.cuts_k:
+        if not as_matrix or not is_right or value.ndim != 2:
             return value
         return self.ctx.pack(as_matrix(value, self._attributes))
 
@@ -132,7 +151,7 @@ class Binding:
             if x is not None and is_float(x.dtype):
                 first_float = x.dtype if first_float is None else first_float
                 arguments[position] = self._read(position, x)
-        returned = self._function(self._inner, *arguments, **self._keywords)
+        returned = self._run(arguments)
         results = list(map(as_array, returned if isinstance(returned, tuple) else [returned]))
         if self._inner is not self.ctx and not self._unrounded.outputs:
             results = list(map(self.ctx.store_if_float, results))
@@ -144,6 +163,15 @@ class Binding:
                 results[i] = self.ctx.as_result(y, dtype)
         return results
 
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        if self._implementation:
+            returned = self._implementation(self._inner, *arguments)
+            if returned is not NotImplemented:
+                return returned
+        elif self._before:
+            self._before.function(self._inner)
+        return self._operator.function(self._inner, *arguments, **self._keywords)
+
     def _read(self, position: int, x: Array) -> Array:
         if position in self._operator.control_inputs or position in self._operator.operands:
             return x
@@ -151,4 +179,4 @@ class Binding:
             return x
         if self._inner is self.ctx or position in self._unrounded.inputs:
             return self._inner.widen(x)
-        return self.ctx.store(x)
+        return self.ctx.load(x)

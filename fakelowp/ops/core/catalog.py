@@ -11,9 +11,9 @@ from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.kernels.protocol import Kernels, Packed
 from fakelowp.ops import standard  # noqa: F401
 from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, Binding, Unrounded
+from fakelowp.ops.core.implementations import check_names
 from fakelowp.ops.core.registry import DOMAIN, REGISTERED, Attributes, Operator
 from fakelowp.ops.custom import operators  # noqa: F401
-from fakelowp.ops.devices import nnpi  # noqa: F401
 
 OPERATORS = REGISTERED
 
@@ -48,6 +48,6 @@ def call(
     arrays = [x if x is None or isinstance(x, Packed) else np.asarray(x) for x in inputs]
     dtypes = [None if x is None else x.dtype for x in arrays]
     given = {key: value for key, value in attributes.items() if value is not None}
-    return Binding(operator, given, outputs, kernels, profile.for_node(labels), dtypes, unrounded)(
-        *arrays
-    )
+    check_names(profile)
+    own = profile.for_node(labels)
+    return Binding(operator, given, outputs, kernels, own, dtypes, unrounded, labels)(*arrays)

@@ -8,8 +8,10 @@ import numpy as np
 
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, HALF_DTYPES
+from fakelowp.arithmetic.formats import DTYPE_FORMATS, HALF_DTYPE_OF, HALF_DTYPES
 from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.orders import SEQUENTIAL, Order
+from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.kernels.formulas import (
     IDENTITY,
     Binary,
@@ -22,7 +24,7 @@ from fakelowp.kernels.formulas import (
 )
 from fakelowp.kernels.protocol import Gathered, Kernels, Packed, product_shape
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.long_sums import product_in_parts
+from fakelowp.ops.core.undescribed import note_undescribed
 
 _WORTH_A_KERNEL = 1 << 10
 _KERNEL_DTYPES = {np.dtype(np.float32), *HALF_DTYPES}
@@ -35,29 +37,53 @@ def as_array(x: Any) -> Array:
 
 
 @cache
-def _applying(opcode: Opcode, op: str, arity: int, to: Conversion) -> Formula:
+def _applying(opcode: Opcode, op: str, arity: int, read: Conversion, to: Conversion) -> Formula:
     builder = FormulaBuilder()
-    operands = [builder.add("convert", to, builder.add("load", i)) for i in range(arity)]
+    operands = [builder.add("convert", read, builder.add("load", i)) for i in range(arity)]
     return builder.finish([builder.add("convert", to, builder.add(opcode, op, *operands))])
 
 
 class Context(NamedTuple):
-    """Unless it says otherwise, a method rounds its operands and its result to storage."""
+    """What an operator computes with.
+
+    Unless it says otherwise, a method rounds its operands as the device loads them, and its result
+    as the device stores it.
+
+    Attributes:
+        numerics: The node's formats, unit, orders and functions.
+        node: What selectors see of the node, such as its `aten` operator and that one's `strides`.
+        dtypes: Those of its inputs, with None for an absent one.
+    """
 
     kernels: Kernels
     numerics: Numerics
+    node: NodeLabels = NodeLabels()
+    dtypes: tuple[np.dtype[Any] | None, ...] = ()
+
+    def undescribed(self, reason: str) -> None:
+        """Says that the real device would run a kernel here that the profile does not describe."""
+        note_undescribed(reason)
+
+    def load(self, x: Array) -> Floats:
+        """Rounds an input."""
+        return self.kernels.round(self.widen(x), self.numerics.load)
+
+    def load_if_float(self, x: Array) -> Array:
+        """Integers and booleans are never rounded."""
+        return self.load(x) if x.dtype == np.float32 else x
 
     def store(self, x: Array) -> Floats:
-        return self.kernels.round(self.widen(x), self.numerics.storage)
+        """Rounds a result."""
+        to = self.numerics.storage
+        return self.kernels.round(self.widen(x, to), to)
 
     def store_if_float(self, x: Array) -> Array:
-        """Integers and booleans are never rounded."""
         return self.store(x) if x.dtype == np.float32 else x
 
     def widen(self, x: Array, to: Conversion | None = None) -> Floats:
         """Widens narrow floats. float64 has to be rounded now, straight to `to` or to storage."""
         if x.dtype == np.float64:
-            return self.kernels.round(x, to or self.numerics.storage)
+            return self.kernels.round(x, to or self.numerics.load)
         return self.cast(x, np.dtype(np.float32))
 
     def cast(self, x: Array, dtype: np.dtype[Any]) -> Array:
@@ -77,10 +103,18 @@ class Context(NamedTuple):
         return limited.astype(constant.dtype)
 
     def unary(self, op: Unary, x: Floats) -> Floats:
-        return self.kernels.evaluate(_applying("unary", op, 1, self.numerics.storage), [x])[0]
+        numerics = self.numerics
+        if numerics.functions:
+            return self.write(self.read(x).apply(op))
+        formula = _applying("unary", op, 1, numerics.load, numerics.storage)
+        return self.kernels.evaluate(formula, [x])[0]
 
     def binary(self, op: Binary, a: Floats, b: Floats) -> Floats:
-        return self.kernels.evaluate(_applying("binary", op, 2, self.numerics.storage), [a, b])[0]
+        numerics = self.numerics
+        if op == "div" and numerics.divide != "exact":
+            return self.write(self.read(a).divided_by(self.read(b)))
+        formula = _applying("binary", op, 2, numerics.load, numerics.storage)
+        return self.kernels.evaluate(formula, [a, b])[0]
 
     def pack(self, b: Array) -> Packed:
         return self.kernels.pack(self.widen(self.operand(b, 1)), self.numerics.operands[1])
@@ -88,17 +122,18 @@ class Context(NamedTuple):
     def compact(self, a: Array) -> Array:
         """A constant left operand, rounded once and in 16 bits if those hold it."""
         to = self.numerics.operands[0]
-        dtype = next((dtype for dtype in HALF_DTYPES if DTYPE_FORMATS[dtype] == to.format), None)
+        dtype = HALF_DTYPE_OF.get(to.format)
         if dtype is None:
             return a
         return self.kernels.evaluate(converting(to), [self.operand(a, 0)], [dtype])[0]
 
     def operand(self, x: Array, side: int) -> Array:
-        """As the kernels take it. They round it to nearest-even; any other mode goes first."""
-        to, rounding = self.numerics.operands[side], self.numerics.operand_rounding
-        if rounding == "nearest_even":
-            return x if x.dtype in HALF_DTYPES else self.widen(x, to)
-        return self.kernels.round(x if x.dtype == np.float64 else self.widen(x), to, rounding)
+        """In a dtype that the product takes; it does the rounding."""
+        return x if x.dtype in HALF_DTYPES else self.widen(x, self.numerics.operands[side])
+
+    def starting(self, x: Term) -> Floats:
+        """A product's `start`, in the format of the unit's sums."""
+        return x.convert(Conversion(self.numerics.unit.output))
 
     def matmul(
         self,
@@ -106,21 +141,23 @@ class Context(NamedTuple):
         b: Array | Packed | Gathered,
         write: Conversion | None = None,
         start: Floats | None = None,
+        order: Order | None = None,
     ) -> Floats:
         """With the shapes of `numpy.matmul`. Operands are rounded to the unit's input formats;
-        the data of a `Gathered` must have been through `operand`."""
+        the data of a `Gathered` must be float32. k goes in `order`, or else in the profile's."""
         shape, numerics = matmul_shape(a.shape, b.shape), self.numerics
         a = self.operand(a[None] if a.ndim == 1 else a, 0)
         if not isinstance(b, Packed | Gathered):
             b = self.operand(b[:, None] if b.ndim == 1 else b, 1)
         same_for_all_rows = b.ndim == 2 and (start is None or start.ndim < 2)
+        if order is None and numerics.cuts_k:
+            rows = math.prod(a.shape[:-1]) if b.ndim == 2 else a.shape[-2]
+            order = numerics.for_sum(a.shape[-1], rows, b.shape[-1]).products
         if same_for_all_rows and a.ndim > 2 and a.flags.c_contiguous:
             a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        write = write or numerics.storage
-        if numerics.cuts_k and not isinstance(b, Packed) and a.shape[-1]:
-            total = product_in_parts(self.kernels, numerics, a, b, start)
-            return self.kernels.round(total, write).reshape(shape)
-        return self.kernels.dot(a, b, start, numerics.unit, numerics.operands, write).reshape(shape)
+        how = numerics.unit, numerics.operands, write or numerics.storage
+        order = None if order == SEQUENTIAL else order
+        return self.kernels.dot(a, b, start, *how, order=order).reshape(shape)
 
     def affine(
         self, a: Array, b: Array | Packed | Gathered, bias: Term | None, alpha: float = 1
@@ -129,14 +166,14 @@ class Context(NamedTuple):
         if bias is None and alpha == 1:
             return self.matmul(a, b)
         if bias is not None and alpha == 1 and self.numerics.bias == "accumulator":
-            return self.matmul(a, b, start=bias.convert(Conversion(self.numerics.unit.output)))
+            return self.matmul(a, b, start=self.starting(bias))
         total = self.float32(self.matmul(a, b, TO_FP32))
         total = total if alpha == 1 else alpha * total
         return self.write(total if bias is None else total + bias)
 
     def read(self, x: Floats) -> Term:
-        """Starts a float32 formula from an operand rounded to storage."""
-        return Term.of(self, x).rounded(self.numerics.storage)
+        """Starts a float32 formula from an input, rounded as it is loaded."""
+        return Term.of(self, x).rounded(self.numerics.load)
 
     def float32(self, x: Array | float) -> Term:
         """Starts a float32 formula from a value that is not to be rounded to storage."""
@@ -165,8 +202,10 @@ class Context(NamedTuple):
 
     def as_result(self, y: Array, declared: np.dtype[Any]) -> Array:
         """In the dtype in which it passes on. Where the inputs' dtypes differ, only this rounds."""
-        if self.numerics.saturate_results and declared in HALF_DTYPES:
-            y = self.kernels.round(y, Conversion(DTYPE_FORMATS[declared], saturate=True))
+        if declared in HALF_DTYPES:
+            to = self.numerics.storing(DTYPE_FORMATS[declared], self.numerics.saturate_results)
+            is_cast = to == Conversion(to.format) or self.numerics.results == "widened"
+            y = y if is_cast else self.kernels.round(y, to)
         return self.cast(y, self.result_dtype(declared))
 
 

@@ -2,23 +2,31 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
+from fakelowp._messages import unknown
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
+from fakelowp.arithmetic.formats import BF16, FP16, FormatLike, get_format
+from fakelowp.arithmetic.functions import CODES, FUNCTION_NAMES, FunctionName
+from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.orders import Order, chain_length
 from fakelowp.kernels.formulas import (
     Binary,
     Comparison,
     Fold,
     FormulaBuilder,
+    LookUp,
     Opcode,
     Reduction,
     Shape,
     Unary,
     constant_bits,
 )
+from fakelowp.ops.core.functions import applied
 from fakelowp.ops.core.long_sums import sum_in_blocks
 
 if TYPE_CHECKING:
@@ -27,7 +35,8 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Term | float"
 
 # A longer chain, such as the sum of a large window, is evaluated in parts.
-_DEEPEST = 32
+_DEEPEST = 128
+_UNARY = get_args(Unary)
 
 
 def _infix(
@@ -110,19 +119,120 @@ class Term:
     __lt__, __gt__ = _infix("compare", "less"), _infix("compare", "less", swap=True)
     __le__, __ge__ = _infix("compare", "less_equal"), _infix("compare", "less_equal", swap=True)
     equals = _infix("compare", "equal")
+    copysign = _infix("binary", "copysign")
+    scaled = _infix("binary", "scale")  # Times 2 to the power of an integer.
 
-    def apply(self, op: Unary) -> "Term":
+    def __neg__(self) -> "Term":
+        return self.primitive("neg")
+
+    def __abs__(self) -> "Term":
+        return self.primitive("abs")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a term has no values yet; choose with a.where(condition, b)")
+
+    def exponent(self) -> "Term":
+        """floor(log2 |x|), which is -inf for zero."""
+        return self.primitive("exponent")
+
+    def fma(self, factor: Operand, addend: Operand, to: Conversion = TO_FP32) -> "Term":
+        """self * factor + addend, rounded once."""
+        return self._derived("fma", to, self, self._term(factor), self._term(addend))
+
+    def divided_by(self, divisor: Operand) -> "Term":
+        """As the profile divides; `/` is always exact."""
+        if self.ctx.numerics.divide == "exact":
+            return self / divisor
+        return self * self._term(divisor).apply("reciprocal")
+
+    def look_up(self, values: Any) -> "Term":
+        """`values[x]`, with x truncated and clamped. NaN gives NaN."""
+        if not (table := LookUp(_as_bytes(values))).values:
+            raise ValueError("a table needs at least one value")
+        return self._derived("look_up", table, self)
+
+    def look_up_code(self, format: FormatLike, values: Any) -> "Term":
+        """`values` has one for each code of fp16 or bf16. Any NaN has the code of the plain one."""
+        table = LookUp(_as_bytes(values), get_format(format))
+        if table.key not in (FP16, BF16) or len(table.array) != CODES:
+            raise ValueError(f"a table by code needs fp16 or bf16, and {CODES} values")
+        return self._derived("look_up", table, self.where(self.equals(self), math.nan))
+
+    def apply(self, name: FunctionName | Unary) -> "Term":
+        """The function as the profile defines it."""
+        return applied(dict(self.ctx.numerics.functions), name, self)
+
+    def accurate(self, name: FunctionName | Unary) -> "Term":
+        """The function as it is where no profile defines it."""
+        return applied({}, name, self)
+
+    def primitive(self, op: Unary) -> "Term":
+        """One instruction of the kernels."""
+        if op not in _UNARY:
+            raise unknown("function", op, dict.fromkeys([*FUNCTION_NAMES, *_UNARY]))
         return self._derived("unary", op, self)
 
     def where(self, condition: "Term", otherwise: Operand) -> "Term":
         return self._derived("select", None, condition, self, self._term(otherwise))
 
     def reduce(self, op: Reduction, axes: Sequence[int]) -> "Term":
-        """Folds the given non-negative axes in row-major order, and keeps them with extent 1."""
-        axes, fold = sorted(axes), Fold(op, self.ctx.numerics.sum_block if op == "sum" else 0)
-        shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(self.shape))
+        """Folds the given axes in row-major order, and keeps them with extent 1."""
+        return self.sum(axes) if op == "sum" else self._reduced(Fold(op), self._sorted(axes))
+
+    def sum(self, axes: Sequence[int], order: Order | None = None) -> "Term":
+        """In the given order, or else in the profile's."""
+        fold = Fold("sum", order or self.numerics_of_sum(axes).sums)
+        if chain_length(fold.order) is None:
+            return self._along_rows(fold, self._sorted(axes))
+        return self._reduced(fold, self._sorted(axes))
+
+    def dot(self, other: "Term", axes: Sequence[int], order: Order | None = None) -> "Term":
+        """The sum of `self * other`, of one shape, by fused multiply-adds."""
+        if other.shape != self.shape:
+            raise ValueError(f"dot needs one shape, not {self.shape} and {other.shape}")
+        fold = Fold("dot", order or self.numerics_of_sum(axes).sums)
+        return self._along_rows(fold, self._sorted(axes), other)
+
+    def running_moments(self, axes: Sequence[int]) -> tuple["Term", "Term"]:
+        """Welford's mean, and his sum of squared distances from it."""
+        order, axes = self.numerics_of_sum(axes).sums, self._sorted(axes)
+        return (
+            self._along_rows(Fold("running_mean", order), axes),
+            self._along_rows(Fold("running_squares", order), axes),
+        )
+
+    def mean(self, axes: Sequence[int]) -> "Term":
+        return self.sum(axes).divided_by(self.length(axes))
+
+    def length(self, axes: Sequence[int]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
+
+    def numerics_of_sum(self, axes: Sequence[int]) -> Numerics:
+        length = self.length(axes)
+        return self.ctx.numerics.for_sum(length, math.prod(self.shape) // max(length, 1))
+
+    def _sorted(self, axes: Sequence[int]) -> list[int]:
+        return sorted(normalize_axis_tuple(tuple(axes), len(self.shape)))
+
+    def _without(self, axes: Sequence[int]) -> Shape:
+        return tuple(1 if axis in axes else extent for axis, extent in enumerate(self.shape))
+
+    def _along_rows(self, fold: Fold, axes: list[int], *others: "Term") -> "Term":
+        """A formula reduces only its last axis, so any others have to become that."""
+        shape, operands = self._without(axes), [self, *others]
         if axes == [len(shape) - 1] and self.shape[-1] > 1:
-            return Term(self.ctx, "reduce", fold, shape, [self])
+            return Term(self.ctx, "reduce", fold, shape, operands)
+        last, length = range(len(shape) - len(axes), len(shape)), self.length(axes)
+        moved = (np.moveaxis(x.values, axes, last) for x in operands)
+        rows = [Term.of(self.ctx, x.reshape(math.prod(shape), length)) for x in moved]
+        folded = Term(self.ctx, "reduce", fold, (math.prod(shape), 1), rows)
+        return Term.of(self.ctx, folded.values.reshape(shape))
+
+    def _reduced(self, fold: Any, axes: list[int]) -> "Term":
+        """Plain chains can also run down another axis where it lies."""
+        op, shape = fold.op, self._without(axes)
+        if axes == [len(shape) - 1] and self.shape[-1] > 1:
+            return self._along_rows(fold, axes)
 
         # A rounding of given values joins the pass that reads them.
         is_read = self._opcode == "convert" and self._operands[0]._opcode == "load"
@@ -131,18 +241,18 @@ class Term:
         x = np.moveaxis(x, axes, range(first, end))
         outer, length, inner = map(math.prod, (x.shape[:first], x.shape[first:end], x.shape[end:]))
         if inner == 1 and length > 1:
-            folded = (
-                Term.of(self.ctx, x.reshape(outer, length)).rounded(read).reduce(op, [1]).values
-            )
+            rows = Term.of(self.ctx, x.reshape(outer, length)).rounded(read)
+            folded = rows._along_rows(fold, [1]).values
         elif op == "sum":
             lines = x.reshape(outer, length, inner)
-            folded = sum_in_blocks(self.ctx.kernels, lines, read, fold.sum_block)
+            folded = sum_in_blocks(self.ctx.kernels, lines, read, chain_length(fold.order) or 0)
         else:
             folded = self.ctx.kernels.reduce(op, x.reshape(outer, length, inner), read, TO_FP32)
         return Term.of(self.ctx, folded.reshape(shape))
 
-    def mean(self, axes: Sequence[int]) -> "Term":
-        return self.reduce("sum", axes) / math.prod(self.shape[axis] for axis in axes)
+
+def _as_bytes(values: Any) -> bytes:
+    return values if isinstance(values, bytes) else np.asarray(values, np.float32).tobytes()
 
 
 def evaluate(terms: Sequence[Term]) -> list[Floats]:

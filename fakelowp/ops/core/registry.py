@@ -54,8 +54,6 @@ class Operator:
     # How its result depends on an order of summation: not at all, through one sum in which it is
     # "monotonic", or in some "other" way.
     order: Literal["none", "monotonic", "other"] = "none"
-    # Devices' own definitions, by Profile.operators. They have the signature of `function`.
-    variants: dict[str, Callable[..., Any]] = field(default_factory=dict, compare=False)
 
     @cached_property
     def keywords(self) -> dict[str, tuple[Any, ...] | None]:
@@ -67,6 +65,12 @@ class Operator:
             for name, p in inspect.signature(self.function).parameters.items()
             if p.kind is p.KEYWORD_ONLY
         }
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.function).parameters.values()
+        keywords = (p for p in parameters if p.kind is p.KEYWORD_ONLY)
+        return {p.name: p.default for p in keywords if p.default is not p.empty}
 
     def objection(self, attributes: Attributes) -> str | None:
         for name, value in attributes.items():
@@ -88,15 +92,6 @@ def operator(name: str, **traits: Any) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         entry = Operator(name, function, **traits)
         REGISTERED.setdefault((entry.domain, name), []).append(entry)
-        return function
-
-    return register
-
-
-def variant(operator_set: str, name: str, domain: str = "") -> Callable[[_Function], _Function]:
-    def register(function: _Function) -> _Function:
-        for entry in REGISTERED[domain, name]:
-            entry.variants[operator_set] = function
         return function
 
     return register

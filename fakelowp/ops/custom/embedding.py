@@ -42,7 +42,7 @@ def pool(
         raise ValueError(
             f"the arithmetic {pooling!r} needs a profile that stores fp16, such as nnpi"
         )
-    sums = ctx.kernels.pool_rows(bags, pooling, ctx.numerics.storage, flush_subnormals)
+    sums = ctx.kernels.pool_rows(bags, pooling, ctx.numerics.load, flush_subnormals)
     result = ctx.float32(sums)
     if mode == "mean":
         share = (1 / ctx.float32(np.maximum(lengths, 1)[:, None])).values

@@ -5,12 +5,12 @@ from typing import Literal
 import numpy as np
 
 from fakelowp._types import Array
-from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.ops.core.checks import check_float, checked_affine, trailing_axes
 from fakelowp.ops.core.context import Context, matmul_shape
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.registry import DOMAIN, operator
 from fakelowp.ops.custom.embedding import Mode, pool
+from fakelowp.ops.standard.normalization import moments
 from fakelowp.ops.standard.quantization import offset_product, to_codes
 
 UINT8 = np.dtype(np.uint8)
@@ -30,7 +30,7 @@ def embedding_bag(
     mode: Mode = "sum",
 ) -> Array:
     if ctx.numerics.results == "declared":  # The result is float32, whatever the weights' dtype.
-        ctx = Context(ctx.kernels, ctx.numerics._replace(storage=TO_FP32))
+        ctx = ctx._replace(numerics=ctx.numerics.in_float32())
     return pool(ctx, table, indices, lengths, weights, bits, mode, "float32")
 
 
@@ -38,7 +38,7 @@ def embedding_bag(
 def logit(ctx: Context, x: Array, *, eps: float = 1e-6) -> Array:
     check_float(x)
     p = ctx.read(x).minimum(1 - ctx.float32(eps)).maximum(eps)
-    return ctx.write((p / (1 - p)).apply("log"))
+    return ctx.write(p.divided_by(1 - p).apply("log"))
 
 
 @operator("LayerNorm", domain=DOMAIN, order="other")
@@ -53,10 +53,9 @@ def layer_norm(
 ) -> tuple[Array, ...]:
     """Caffe2's: the affine step is optional, and the statistics are the mean and the deviation."""
     affine, axes, v = checked_affine(x, axis, gamma, beta), trailing_axes(x, axis), ctx.read(x)
-    mean = v.mean(axes)
-    centred = v - mean
-    deviation = ((centred * centred).mean(axes) + epsilon).apply("sqrt")
-    y = centred / deviation
+    mean, centred, variance = moments(v, axes)
+    deviation = (variance + epsilon).apply("sqrt")
+    y = centred.divided_by(deviation)
     y = y * ctx.read(affine[0]) + ctx.read(affine[1]) if affine else y
     return ctx.write(y), *(
         ctx.write(s).reshape(*x.shape[: axes.start], 1) for s in (mean, deviation)

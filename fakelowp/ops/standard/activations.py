@@ -1,15 +1,19 @@
 """Activations that are float32 formulas, rounded once at the end."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.orders import chain_length
 from fakelowp.ops.core.checks import check_float, check_same_dtype, trailing_axes
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.registry import operator
+from fakelowp.ops.core.implementations import find_implementation
+from fakelowp.ops.core.registry import REGISTERED, operator
 
 
 def _read(ctx: Context, x: Array) -> Term:
@@ -56,23 +60,17 @@ def hard_swish(ctx: Context, x: Array) -> Array:
 @operator("Swish")
 def swish(ctx: Context, x: Array, *, alpha: float = 1.0) -> Array:
     v = _read(ctx, x)
-    return ctx.write(v * (alpha * v).apply("sigmoid"))
+    return ctx.write(v.apply("silu") if alpha == 1 else v * (alpha * v).apply("sigmoid"))
 
 
 @operator("Gelu")
 def gelu(ctx: Context, x: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
-    v = _read(ctx, x)
-    if approximate == "tanh":
-        gate = (math.sqrt(2 / math.pi) * (v + 0.044715 * v.power(3))).apply("tanh")
-    else:
-        gate = (v * math.sqrt(0.5)).apply("erf")
-    return ctx.write(0.5 * v * (1 + gate))
+    return ctx.write(_read(ctx, x).apply("gelu_tanh" if approximate == "tanh" else "gelu"))
 
 
 def softmax_of_rows(scores: Term) -> Term:
-    last = [len(scores.shape) - 1]
-    powers = (scores - scores.reduce("max", last)).apply("exp")
-    return powers / powers.reduce("sum", last)
+    powers = (scores - scores.reduce("max", [-1])).apply("exp")
+    return powers.divided_by(powers.sum([-1]))
 
 
 @operator("Softmax", since=13, order="other")
@@ -82,28 +80,30 @@ def softmax(ctx: Context, x: Array, *, axis: int = -1) -> Array:
     return np.moveaxis(ctx.write(softmax_of_rows(ctx.read(rows))), -1, axis)
 
 
-@operator("Softmax", order="other")
-def softmax_of_trailing_axes(ctx: Context, x: Array, *, axis: int = 1) -> Array:
-    first = trailing_axes(x, axis).start
-    rows = x.reshape(*x.shape[:first], math.prod(x.shape[first:]))
-    return softmax(ctx, rows).reshape(x.shape)
-
-
-def _log_softmax(ctx: Context, x: Array, axes: range) -> Array:
-    v = _read(ctx, x)
-    gaps = v - v.reduce("max", axes)
-    # The sum less 1, so that a probability near 1 keeps the digits of its logarithm.
-    at_top = gaps.equals(0)
-    below = ctx.float32(0).where(at_top, gaps.apply("exp")).reduce("sum", axes)
-    ties = at_top.reduce("sum", axes) - 1
-    return ctx.write(gaps - (below + ties).apply("log1p"))
-
-
 @operator("LogSoftmax", since=13, order="other")
 def log_softmax(ctx: Context, x: Array, *, axis: int = -1) -> Array:
-    return _log_softmax(ctx, x, trailing_axes(x, axis)[:1])
+    v, axes = _read(ctx, x), trailing_axes(x, axis)[:1]
+    gaps = v - v.reduce("max", axes)
+    if ctx.numerics.functions or chain_length(v.numerics_of_sum(axes).sums) is None:
+        return ctx.write(gaps - gaps.apply("exp").sum(axes).apply("log"))
+    # Where no device is described, the sum less 1: so a probability near 1 keeps the digits of its
+    # logarithm.
+    at_top = gaps.equals(0)
+    below = ctx.float32(0).where(at_top, gaps.apply("exp")).sum(axes)
+    return ctx.write(gaps - (below + (at_top.sum(axes) - 1)).apply("log1p"))
 
 
-@operator("LogSoftmax", order="other")
-def log_softmax_of_trailing_axes(ctx: Context, x: Array, *, axis: int = 1) -> Array:
-    return _log_softmax(ctx, x, trailing_axes(x, axis))
+def _on_trailing_axes(
+    name: str, newest: Callable[..., Array], ctx: Context, x: Array, *, axis: int = 1
+) -> Array:
+    """Before opset 13, all the axes from `axis` on were one."""
+    first = trailing_axes(x, axis).start
+    rows = x.reshape(*x.shape[:first], math.prod(x.shape[first:]))
+    y: Array = NotImplemented
+    if own := find_implementation(ctx.numerics, name):
+        y = own.function(ctx, rows, **own.arguments(REGISTERED["", name][0], {}))
+    return (newest(ctx, rows) if y is NotImplemented else y).reshape(x.shape)
+
+
+operator("Softmax", order="other")(partial(_on_trailing_axes, "Softmax", softmax))
+operator("LogSoftmax", order="other")(partial(_on_trailing_axes, "LogSoftmax", log_softmax))

@@ -5,7 +5,6 @@ from typing import Any, Literal
 import numpy as np
 
 from fakelowp._types import Array
-from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, FP32, is_float
 from fakelowp.ops.core.checks import dtype_of
 from fakelowp.ops.core.context import Context
@@ -44,7 +43,7 @@ def convert(ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True)
         return _to_integers(x, dtype)
     if format := DTYPE_FORMATS.get(dtype):
         saturates = saturate if format.bits <= 8 else ctx.numerics.saturate_results
-        x = ctx.kernels.round(x, Conversion(format, saturates and format != FP32))
+        x = ctx.kernels.round(x, ctx.numerics.storing(format, saturates and format != FP32))
     return ctx.cast(x, dtype)
 
 

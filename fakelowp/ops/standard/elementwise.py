@@ -64,7 +64,11 @@ def _binary(kernel: Binary, in_numpy: _InNumPy, ctx: Context, *inputs: Array) ->
     check_same_dtype(*inputs)
     if inputs[0].dtype != np.float32:
         return reduce(in_numpy, inputs)
-    return reduce(partial(ctx.binary, kernel), inputs) if inputs[1:] else ctx.store(inputs[0])
+    return (
+        reduce(partial(ctx.binary, kernel), inputs)
+        if inputs[1:]
+        else ctx.unary("identity", inputs[0])
+    )
 
 
 def _register_unary(
@@ -110,7 +114,7 @@ _register_binary("Sub", "sub", np.subtract, adds=True)
 
 def _predicate(name: str, ctx: Context, *inputs: Array) -> Array:
     check_same_dtype(*inputs)
-    return np.asarray(_PREDICATES[name](*(ctx.store_if_float(x) for x in inputs)))
+    return np.asarray(_PREDICATES[name](*(ctx.load_if_float(x) for x in inputs)))
 
 
 for _name in _PREDICATES:
@@ -119,13 +123,17 @@ for _name in _PREDICATES:
 
 @operator("IsInf", takes_float64=True)
 def is_inf(ctx: Context, x: Array, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
-    x = ctx.store_if_float(x)
+    x = ctx.load_if_float(x)
     return np.asarray(np.isinf(x) & np.where(x > 0, bool(detect_positive), bool(detect_negative)))
 
 
 @operator("Pow")
 def power(ctx: Context, x: Array, y: Array) -> Array:
     if x.dtype == np.float32:
+        # ONNX has no rsqrt, so this is how models spell it.
+        is_number = y.size == 1 and y.ndim <= x.ndim
+        if is_number and "rsqrt" in dict(ctx.numerics.functions) and y.item() == -0.5:
+            return ctx.write(ctx.read(x).apply("rsqrt"))
         if y.dtype == np.float32:
             return ctx.binary("pow", x, y)
         return ctx.write(ctx.read(x).power(ctx.float32(y)))
@@ -139,7 +147,9 @@ def power(ctx: Context, x: Array, y: Array) -> Array:
 @operator("Reciprocal", takes_float64=True)
 def reciprocal(ctx: Context, x: Array) -> Array:
     check_float(x)
-    return np.asarray(1 / x) if x.dtype == np.float64 else ctx.write(1 / ctx.read(x))
+    return (
+        np.asarray(1 / x) if x.dtype == np.float64 else ctx.write(ctx.read(x).apply("reciprocal"))
+    )
 
 
 @operator("Sum", order="other", adds=True)
@@ -151,7 +161,8 @@ def add_all(ctx: Context, *inputs: Array) -> Array:
 @operator("Mean", order="other", adds=True)
 def mean(ctx: Context, *inputs: Array) -> Array:
     check_float(*inputs)
-    return ctx.write(sum(map(ctx.read, inputs[1:]), start=ctx.read(inputs[0])) / len(inputs))
+    total = sum(map(ctx.read, inputs[1:]), start=ctx.read(inputs[0]))
+    return ctx.write(total.divided_by(len(inputs)))
 
 
 @operator("Mod")
@@ -162,7 +173,7 @@ def modulo(ctx: Context, a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Arra
         _check_divisor(b)
         return np.asarray(remainder(a, b))
     # fmod is exact, and mod adds one IEEE addition to it: there is nothing for a kernel to define.
-    return ctx.store(np.asarray(remainder(ctx.store(a), ctx.store(b))))
+    return ctx.store(np.asarray(remainder(ctx.load(a), ctx.load(b))))
 
 
 @operator("Clip", selects=True, takes_float64=True)

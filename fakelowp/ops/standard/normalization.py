@@ -12,13 +12,25 @@ from fakelowp.ops.core.registry import operator
 
 
 def _inverse_root(variance: Term, epsilon: float) -> Term:
-    return 1 / (variance + epsilon).apply("sqrt")
+    return (variance + epsilon).apply("rsqrt")
+
+
+def moments(x: Term, axes: Sequence[int]) -> tuple[Term, Term, Term]:
+    """The mean, x less the mean, and the variance."""
+    method = x.numerics_of_sum(axes).variance
+    if method == "welford":
+        mean, squares = x.running_moments(axes)
+        return mean, x - mean, squares.divided_by(x.length(axes))
+    mean = x.mean(axes)
+    centred = x - mean
+    if method == "one_pass":  # Rounding can take this below zero.
+        return mean, centred, ((x * x).mean(axes) - mean * mean).maximum(0)
+    return mean, centred, (centred * centred).mean(axes)
 
 
 def standardize(x: Term, axes: Sequence[int], epsilon: float) -> tuple[Term, Term, Term]:
-    mean = x.mean(axes)
-    centred = x - mean
-    inverse_deviation = _inverse_root((centred * centred).mean(axes), epsilon)
+    mean, centred, variance = moments(x, axes)
+    inverse_deviation = _inverse_root(variance, epsilon)
     return centred * inverse_deviation, mean, inverse_deviation
 
 
@@ -75,10 +87,7 @@ def batch_normalization(
     gamma, beta, mu, var = map(ctx.read, per_channel(x, scale, bias, mean, variance))
     v, running = ctx.read(x), []
     if training_mode:
-        axes = [0, *range(2, x.ndim)]
-        batch_mean = v.mean(axes)
-        centred = v - batch_mean
-        batch_variance = (centred * centred).mean(axes)
+        batch_mean, _, batch_variance = moments(v, [0, *range(2, x.ndim)])
         for old, new in (mu, batch_mean), (var, batch_variance):
             running.append(ctx.write(old * momentum + new * (1 - momentum)).ravel())
         mu, var = batch_mean, batch_variance

@@ -96,7 +96,7 @@ def _position_of(
     keepdims: int = 1,
     select_last_index: int = 0,
 ) -> Array:
-    x = ctx.store_if_float(x)
+    x = ctx.load_if_float(x)
     if select_last_index:
         return np.asarray(
             x.shape[axis] - 1 - extreme(np.flip(x, axis), axis, keepdims=bool(keepdims))
@@ -115,7 +115,7 @@ def top_k(
     ctx: Context, x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
     """Of equal values, the first comes first."""
-    x = ctx.store_if_float(x)
+    x = ctx.load_if_float(x)
     if not 0 <= k.item() <= x.shape[axis]:
         raise ValueError(f"k is {k.item()}; it must be from 0 to {x.shape[axis]}")
     if largest:
@@ -130,7 +130,7 @@ def top_k(
 def cumulative_sum(
     ctx: Context, x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0
 ) -> Array:
-    stored, sums = ctx.store_if_float(x), np.empty(x.shape, x.dtype)
+    stored, sums = ctx.load_if_float(x), np.empty(x.shape, x.dtype)
     direction = -1 if reverse else 1
     terms, running = (np.moveaxis(y, axis.item(), 0)[::direction] for y in (stored, sums))
     if exclusive:

@@ -179,10 +179,7 @@ def matmul_bound(a: ArrayLike, b: ArrayLike, *, profile: ProfileLike = DEFAULT_P
     """Where `a @ b` lies if a device has the profile's formats, but sums in an order of its own."""
     left, right = to_floats(a, "a"), to_floats(b, "b")
     numerics = product_numerics(get_profile(profile), a, b)
-    a, b = (
-        reference.round(x, to, numerics.operand_rounding)
-        for x, to in zip((left, right), numerics.operands, strict=True)
-    )
+    a, b = (reference.round(x, to) for x, to in zip((left, right), numerics.operands, strict=True))
     matmul_shape(a.shape, b.shape)
     return Bound(
         *dot_interval(a, b, None, numerics.unit, numerics.operands, numerics.storage),

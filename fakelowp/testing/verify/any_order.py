@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fakelowp._types import Array, ArrayLike
+from fakelowp.arithmetic.orders import Sequential
 from fakelowp.graph.nodes import describe, operator_objection, operator_of
 from fakelowp.graph.passes.partition import Region
 from fakelowp.graph.passes.placement import Target
@@ -49,8 +50,9 @@ def run_in_any_order(trial: Trial, feeds: Mapping[str, ArrayLike]) -> Outcome:
 
 
 def _bound(region: Region, target: Target, inputs: Mapping[str, Array]) -> Bound:
+    profile = profile_for(region.nodes[0], target.profile)
     # One interval has to hold the whole sum, so it is not cut into blocks.
-    profile = replace(profile_for(region.nodes[0], target.profile), sum_block=0)
+    profile = replace(profile, sums=Sequential(accumulator=profile.sums.narrowest))
     a, b = (
         compile_nodes(region.nodes, region.outputs, IntervalKernels(end), profile)(inputs)[0]
         for end in (0, 1)

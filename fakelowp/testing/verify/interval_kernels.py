@@ -8,10 +8,12 @@ import numpy as np
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import FP32
+from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import Unit
 from fakelowp.kernels import reference
 from fakelowp.kernels.formulas import Formula, Instruction, Reduction
-from fakelowp.kernels.protocol import Gathered, Packed
+from fakelowp.kernels.protocol import Gathered, Packed, product_shape
+from fakelowp.kernels.reference.dot import walks_in_order
 from fakelowp.testing.compare.bounds import dot_interval, sum_interval
 
 
@@ -34,10 +36,21 @@ class IntervalKernels:
         read: tuple[Conversion, Conversion],
         write: Conversion,
         scales: tuple[Floats, Floats] | None = None,
+        order: Order | None = None,
     ) -> Floats:
         b = b.unfolded() if isinstance(b, Gathered) else b
         right = b.contents if isinstance(b, Packed) else b
-        return dot_interval(a, right, c, unit, read, write)[self._end]
+        if order is None or order.narrowest == FP32:
+            return dot_interval(a, right, c, unit, read, write)[self._end]
+
+        # Partial sums that are rounded to fewer bits stay where the profile has them.
+        def walk(start: Array, ks: slice) -> Array:
+            return dot_interval(a[..., ks], right[..., ks, :], start, unit, read, TO_FP32)[
+                self._end
+            ]
+
+        shape = product_shape(a.shape, right.shape)
+        return reference.round(walks_in_order(order, unit, walk, shape, a.shape[-1], c), write)
 
     def evaluate(
         self, formula: Formula, inputs: Sequence[Array], dtypes: Sequence[np.dtype[Any]] = ()
@@ -49,7 +62,8 @@ class IntervalKernels:
                 (terms,) = reference.evaluate(
                     Formula(tuple(instructions[:number]), operands), inputs
                 )
-                inputs.append(sum_interval(terms, -1, FP32, TO_FP32, TO_FP32)[self._end][..., None])
+                ends = sum_interval(terms, -1, detail.order.narrowest, TO_FP32, TO_FP32)
+                inputs.append(ends[self._end][..., None])
                 instructions[number] = Instruction("load", len(inputs) - 1)
         return reference.evaluate(
             formula._replace(instructions=tuple(instructions)), inputs, dtypes

@@ -10,12 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fakelowp.graph.passes.selection import LAYOUT, STRIDES
 from fakelowp.torch._private import OpOverload, tree_leaves
 from fakelowp.torch.aten.overloads import moves_data
 from fakelowp.torch.aten.table import base_name
-
-STRIDES = "fakelowp.strides"
-LAYOUT = "fakelowp.layout"
 
 # The position of a product's left operand among its tensors. The right one follows it.
 _LEFT_OPERAND = {

@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fakelowp.arithmetic.conversions import TO_FP16
+from fakelowp.arithmetic.formats import FP16
+from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.kernels.float_state import ieee_defaults
@@ -37,13 +40,22 @@ from fakelowp.torch.tensors import HALVES, as_array, as_tensor, has_floats, is_p
 _SPLITS = SPLITS | TRAINING_SPLITS
 
 
+def _needs_places(rule: Rule) -> bool:
+    """Whether it asks where an operator runs, or changes what a tensor holds."""
+    stores = rule.storage, rule.saturate, rule.store_rounding, rule.store_flush
+    return rule.where.may_name_modules or any(x is not None for x in (rule.where.phase, *stores))
+
+
 class Dispatcher:
     def __init__(self, emulation: Emulation, kernels: Kernels) -> None:
         self.emulation, self._kernels = emulation, kernels
         profile = emulation.profile
-        self.places = Places(profile.rules) if profile.rules else None
+        follows_places = any(map(_needs_places, profile.rules))
+        self.places = Places(profile.rules) if follows_places else None
+        # PyTorch's own casts round to nearest, and keep subnormals.
+        self._stores_otherwise = profile.resolve().storing(FP16) != TO_FP16
         self._plans = Plans(emulation, kernels)
-        self.shadows = Shadows() if profile.rules else None
+        self.shadows = Shadows() if follows_places else None
         self._casts_float32 = profile.rounds_float32
         self._epilogues = IntegerEpilogues() if self._casts_float32 and not profile.legacy else None
 
@@ -101,7 +113,7 @@ class Dispatcher:
                 self._epilogues.forget(x)
 
     def _cast(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
-        if self.places:
+        if self.places or self._stores_otherwise:
             x, dtype = args[0], kwargs.get("dtype") or args[0].dtype
             converts = dtype != x.dtype and (dtype in HALVES or x.dtype in HALVES)
             on_cpu = getattr(kwargs.get("device"), "type", "cpu") == "cpu"

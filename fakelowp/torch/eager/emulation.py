@@ -1,13 +1,12 @@
 """What an emulation was asked for, and what it has done so far."""
 
-import warnings
 from collections import Counter
 from typing import Any
 
 import onnx
 import torch
 
-from fakelowp._messages import counted, listing
+from fakelowp._messages import counted, listing, warn_at_caller
 from fakelowp.arithmetic.catalog import ProfileLike, declared_twin, get_profile
 from fakelowp.arithmetic.rules import Rule, describe_unmatched
 from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
@@ -17,7 +16,7 @@ from fakelowp.errors import (
     UnmatchedRuleWarning,
     Unsupported,
 )
-from fakelowp.torch.modules import frames
+from fakelowp.ops.core.implementations import check_names
 
 
 class Emulation:
@@ -26,12 +25,15 @@ class Emulation:
     Attributes:
         profile: The arithmetic, with `keep_fp32` as its last rules.
         host: How often each operator ran in PyTorch, without emulation.
+        undescribed: Where the real device would have run a kernel that the profile lacks.
     """
 
     def __init__(self, profile: ProfileLike, strict: bool, keep_fp32: Selectors = ()) -> None:
         self.profile = get_profile(profile).keeping_fp32(get_selects(keep_fp32))
         self.strict = strict
         self.host: dict[str, int] = {}
+        self.undescribed: list[str] = []
+        check_names(self.profile)
         self._emulated_work = 0
         self._host_work = Counter[str]()
         self._matched: set[Rule] = set()
@@ -64,7 +66,8 @@ class Emulation:
             for name, share in self.host_shares.items()
         ]
         summary = f"{self.profile}: {self.coverage:.1%} of the multiply-adds were emulated"
-        return f"{summary}; on the host: {listing(on_host)}"
+        lines = [f"{summary}; on the host: {listing(on_host)}"]
+        return "\n".join([*lines, *(f"not described: {reason}" for reason in self.undescribed)])
 
     def note_emulated(self, work: int, matched: set[Rule]) -> None:
         self._emulated_work += work
@@ -80,7 +83,9 @@ class Emulation:
         self.host[name] = self.host.get(name, 0) + 1
         self._host_work[name] += work
         if self.host[name] == 1:
-            _warn(HostFallbackWarning(f"{op} runs in PyTorch, without emulation: {reason}"))
+            warn_at_caller(
+                HostFallbackWarning(f"{op} runs in PyTorch, without emulation: {reason}")
+            )
 
     def note_16_bits(self) -> None:
         """One operator at a time, float32 tensors that a 16-bit model declares cannot be told from
@@ -88,7 +93,7 @@ class Emulation:
         profile = self.profile
         if profile.rounds_float32 and not self._has_met_16_bits:
             self._has_met_16_bits = True
-            _warn(
+            warn_at_caller(
                 CastProfileWarning(
                     f"{profile} is for casting a float32 model, and rounds every float32 tensor to"
                     f" {profile.storage}, but this model has 16-bit tensors of its own; use"
@@ -109,7 +114,7 @@ class Emulation:
         ]
         self._reported.update(rules)
         if rules:
-            _warn(UnmatchedRuleWarning(describe_unmatched(rules)))
+            warn_at_caller(UnmatchedRuleWarning(describe_unmatched(rules)))
 
 
 def _may_wait_for_backward(where: Select) -> bool:
@@ -124,14 +129,3 @@ def _may_wait_for_backward(where: Select) -> bool:
 def _is_operator(name: str) -> bool:
     spellings = name, f"_{name}", f"native_{name}"
     return onnx.defs.has(name) or any(hasattr(torch.ops.aten, s) for s in spellings)
-
-
-def _warn(warning: Warning) -> None:
-    """At the user's line, which lies beyond an unknown number of PyTorch's frames and ours."""
-    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames())
-    levels = (
-        n
-        for n, name in enumerate(packages)
-        if name not in ("fakelowp", "torch", "contextlib", "numpy")
-    )
-    warnings.warn(warning, stacklevel=max(next(levels, 1) - 1, 1))

@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.kernels import get_kernels
+from fakelowp.ops.core.undescribed import collecting_undescribed
 from fakelowp.torch import _private
 from fakelowp.torch.aten.whole.replacements import whole_kernels
 from fakelowp.torch.eager.device.memory import DEVICE
@@ -113,6 +114,7 @@ def emulate(
             model.generate(tokens)
     """
     emulation = Emulation(profile, strict, keep_fp32)
-    with emulating(EmulatingMode(Dispatcher(emulation, get_kernels(backend)))):
+    mode = EmulatingMode(Dispatcher(emulation, get_kernels(backend)))
+    with collecting_undescribed(emulation.undescribed), emulating(mode):
         yield emulation
     emulation.report_unmatched()

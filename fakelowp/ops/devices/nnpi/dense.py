@@ -14,7 +14,7 @@ from fakelowp.arithmetic.units import Chain
 from fakelowp.kernels.protocol import Packed, Pooling
 from fakelowp.ops.core.checks import check_float
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.registry import DOMAIN, variant
+from fakelowp.ops.core.implementations import implementation
 from fakelowp.ops.custom.embedding import Mode, pool
 from fakelowp.ops.standard import activations
 from fakelowp.ops.standard.products import matmul
@@ -35,7 +35,7 @@ def _bias(ctx: Context, c: Array) -> Array:
     return _flushed(beta) if _sums_in_half(ctx) else beta
 
 
-@variant("nnpi", "Gemm")
+@implementation("nnpi", "Gemm", takes_packed=True)
 def gemm(
     ctx: Context, a: Array, b: Array | Packed, c: Array | None = None, **attributes: Any
 ) -> Array:
@@ -67,7 +67,7 @@ def blocked_gemm(ctx: Context, a: Array, b: Array, c: Array) -> Array:
     return (sums.rounded(TO_FP16) + bias.rounded(TO_FP16)).convert(TO_FP16)
 
 
-@variant("nnpi", "Sum")
+@implementation("nnpi", "Sum")
 def add_all(ctx: Context, *inputs: Array) -> Array:
     check_float(*inputs)
     return reduce(partial(ctx.binary, "add"), inputs, np.zeros((), np.float32))
@@ -78,11 +78,11 @@ def _from_table(function: TableFunction, ctx: Context, x: Array) -> Array:
     return ctx.kernels.table_function(function, x)
 
 
-variant("nnpi", "Sigmoid")(partial(_from_table, "sigmoid"))
-variant("nnpi", "Tanh")(partial(_from_table, "tanh"))
+implementation("nnpi", "Sigmoid")(partial(_from_table, "sigmoid"))
+implementation("nnpi", "Tanh")(partial(_from_table, "tanh"))
 
 
-@variant("nnpi", "Swish")
+@implementation("nnpi", "Swish")
 def swish(ctx: Context, x: Array, *, alpha: float = 1.0) -> Array:
     return _from_table("swish", ctx, x) if alpha == 1 else activations.swish(ctx, x, alpha=alpha)
 
@@ -96,10 +96,10 @@ def _log(odds: float) -> float:
     )
 
 
-@variant("nnpi", "Logit", DOMAIN)
+@implementation("nnpi", "Logit")
 def logit(ctx: Context, x: Array, *, eps: float = 1e-6) -> Array:
     check_float(x)
-    low, v = ctx.float32(eps), ctx.store(x)
+    low, v = ctx.float32(eps), ctx.load(x)
     high = 1 - low
     low_half, high_half = low.convert(TO_FP16), high.convert(TO_FP16)
     u = np.select([v > high_half, v < low_half], [high_half, low_half], v)
@@ -112,7 +112,7 @@ def logit(ctx: Context, x: Array, *, eps: float = 1e-6) -> Array:
     return ctx.float32(y).convert(TO_FP16)
 
 
-@variant("nnpi", "EmbeddingBag", DOMAIN)
+@implementation("nnpi", "EmbeddingBag")
 def embedding_bag(
     ctx: Context,
     table: Array,

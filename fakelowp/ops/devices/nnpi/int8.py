@@ -8,7 +8,7 @@ from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import TO_FP16, TO_FP32, Conversion
 from fakelowp.ops.core.checks import check_float, dtype_of
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.registry import DOMAIN, variant
+from fakelowp.ops.core.implementations import implementation
 from fakelowp.ops.custom.operators import UINT8, integer_bias, integer_sums
 from fakelowp.ops.standard import quantization
 from fakelowp.ops.standard.quantization import code_dtype, less_zero_point, spread, to_codes
@@ -17,7 +17,7 @@ _TANH_LIMIT = 6.30859375
 TANH_ZERO_POINTS = range(-128, 256)
 
 
-@variant("nnpi", "Int8Quantize", DOMAIN)
+@implementation("nnpi", "Int8Quantize")
 def quantize(
     ctx: Context,
     x: Array,
@@ -32,7 +32,7 @@ def quantize(
     return to_codes(ctx.float32(steps).apply("round_away"), dtype)
 
 
-@variant("nnpi", "QuantizeLinear")
+@implementation("nnpi", "QuantizeLinear")
 def quantize_linear(
     ctx: Context, x: Array, scale: Array, zero_point: Array | None = None, **attributes: Any
 ) -> Array:
@@ -43,7 +43,7 @@ def quantize_linear(
     return quantize(ctx, x, spread(scale, *layout), spread(zero_point, *layout), dtype)
 
 
-@variant("nnpi", "DequantizeLinear")
+@implementation("nnpi", "DequantizeLinear")
 def dequantize_linear(
     ctx: Context,
     x: Array,
@@ -61,7 +61,7 @@ def dequantize_linear(
     return y.astype(ctx.result_dtype(dtype), copy=False)
 
 
-@variant("nnpi", "Int8Gemm", DOMAIN)
+@implementation("nnpi", "Int8Gemm")
 def int8_gemm(ctx: Context, *inputs: Array) -> Array:
     """Requantises with an 8-bit multiplier and a shift; ties go up."""
     x, x_scale, x_zero, w, w_scale, w_zero, bias, y_scale, y_zero = inputs

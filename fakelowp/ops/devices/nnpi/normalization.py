@@ -9,11 +9,11 @@ from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.ops.core.checks import check_float, checked_affine, per_channel, trailing_axes
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.registry import DOMAIN, variant
+from fakelowp.ops.core.implementations import implementation
 from fakelowp.ops.standard import normalization
 
 
-@variant("nnpi", "LayerNorm", DOMAIN)
+@implementation("nnpi", "LayerNorm")
 def layer_norm(
     ctx: Context,
     x: Array,
@@ -30,7 +30,7 @@ def layer_norm(
     return y.reshape(x.shape), mean.reshape(*outer, 1), deviation.reshape(*outer, 1)
 
 
-@variant("nnpi", "LayerNormalization")
+@implementation("nnpi", "LayerNormalization")
 def layer_normalization(
     ctx: Context,
     x: Array,
@@ -40,13 +40,12 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    outputs: int = 1,
 ) -> tuple[Array, ...]:
     """The affine step is apart, since ONNX lets its parameters broadcast."""
     check_float(scale, bias)
     y, mean, deviation = layer_norm(ctx, x, axis=axis, epsilon=epsilon)
-    beta = np.zeros((), np.float32) if bias is None else ctx.store(bias)
-    gamma, beta = (np.broadcast_to(p, y.shape) for p in (ctx.store(scale), beta))
+    beta = np.zeros((), np.float32) if bias is None else ctx.load(bias)
+    gamma, beta = (np.broadcast_to(p, y.shape) for p in (ctx.load(scale), beta))
     kept = (*mean.shape, *[1] * (x.ndim - mean.ndim))
     inverse = ctx.write(1 / ctx.float32(deviation))
     return (
@@ -56,7 +55,7 @@ def layer_normalization(
     )
 
 
-@variant("nnpi", "BatchNormalization")
+@implementation("nnpi", "BatchNormalization")
 def batch_normalization(
     ctx: Context, x: Array, *parameters: Array, **attributes: Any
 ) -> tuple[Array, ...]:

@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.orders import chain_length
 from fakelowp.ops.core.checks import check_float
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import operator
@@ -39,7 +40,7 @@ def max_pool(
     outputs: int = 1,
 ) -> tuple[Array, ...]:
     axes = lay_out(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    x = ctx.store_if_float(x)
+    x = ctx.load_if_float(x)
     if x.dtype == np.float32:
         lowest = -np.inf
         terms = map(ctx.float32, _taps(x, axes, lowest))
@@ -77,11 +78,14 @@ def average_pool(
 ) -> Array:
     check_float(x)
     axes = lay_out(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    stored, rank = ctx.store(x), len(axes)
-    if not 0 < ctx.numerics.sum_block < math.prod(kernel_shape):
+    stored, rank = ctx.load(x), len(axes)
+    taps = math.prod(kernel_shape)
+    outputs = math.prod([*x.shape[:2], *(axis.windows for axis in axes)])
+    longest_chain = chain_length(ctx.numerics.for_sum(taps, outputs).sums)
+    if longest_chain is not None and not 0 < longest_chain < taps:
         total = sum(map(ctx.float32, _taps(stored, axes, 0)), start=ctx.float32(0))
     else:
-        sums = ctx.float32(windows_of(stored, axes, 0)).reduce("sum", range(2, 2 + rank))
+        sums = ctx.float32(windows_of(stored, axes, 0)).sum(range(2, 2 + rank))
         total = ctx.float32(sums.values.squeeze(tuple(range(2, 2 + rank))))
     counts = []
     for a, extent in zip(axes, x.shape[2:], strict=True):
@@ -90,7 +94,7 @@ def average_pool(
         )
         low, high = (-a.before, extent + a.after) if count_include_pad else (0, extent)
         counts.append(((low <= places) & (places < high)).sum(1))
-    return ctx.write(total / ctx.float32(reduce(np.multiply.outer, counts)))
+    return ctx.write(total.divided_by(ctx.float32(reduce(np.multiply.outer, counts))))
 
 
 @operator("GlobalAveragePool", order="monotonic")

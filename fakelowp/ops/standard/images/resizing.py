@@ -97,7 +97,7 @@ def resize(
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     regions = roi.reshape(2, -1).T.tolist() if crops and roi is not None else [(0, 1)] * len(old)
 
-    y, outside = ctx.store_if_float(x), np.zeros((), bool)
+    y, outside = ctx.load_if_float(x), np.zeros((), bool)
     kernel, reach = (triangle, 1) if mode == "linear" else (partial(keys_cubic, a=cubic_coeff_a), 2)
     for axis, extent, wanted, factor, region in sorted(
         zip(axes, old, new, factors, regions, strict=True), reverse=True
@@ -136,7 +136,7 @@ def antialiased_resize(
 ) -> Array:
     """PyTorch's, on the last axes. `steps` are input pixels per output pixel. Its weights are
     float32, and unlike ONNX's it centres them in the same way with aligned corners."""
-    y = ctx.store_if_float(x)
+    y = ctx.load_if_float(x)
     kernel, reach = (triangle, 1) if mode == "linear" else (partial(keys_cubic, a=-0.5), 2)
     for back, (size, step) in enumerate(
         zip(sizes[::-1], np.array(steps[::-1], np.float32), strict=True), 1

@@ -26,7 +26,7 @@ def affine_grid(ctx: Context, theta: Array, size: Array, *, align_corners: int =
     if theta.shape[1:] != (len(extents), len(extents) + 1):
         raise ValueError("theta must be [N, 2, 3] for an image, or [N, 3, 4] for a volume")
     lines = [(2 * np.arange(n) - (n - 1)) / max(n - bool(align_corners), 1) for n in extents]
-    columns = np.moveaxis(ctx.store(theta), 2, 0).reshape(
+    columns = np.moveaxis(ctx.load(theta), 2, 0).reshape(
         len(extents) + 1, len(theta), *[1] * len(extents), len(extents)
     )
     positions = [line[..., None] for line in np.ix_(*lines)[::-1]]
@@ -66,7 +66,7 @@ def _sample(ctx: Context, image: Array, taps: Sequence[list[Tap]]) -> Array:
     extents, channels = image.shape[1:-1], image.shape[-1]
     count = math.prod(image.shape[:-1])
     pixels = np.concatenate(
-        [ctx.store(image).reshape(count, channels), np.zeros((1, channels), np.float32)]
+        [ctx.load(image).reshape(count, channels), np.zeros((1, channels), np.float32)]
     )
     batch = np.arange(len(image)).reshape(-1, *[1] * (taps[0][0].pixel.ndim - 1))
 

@@ -40,8 +40,8 @@ def _scatter(
         return y.reshape(x.shape)
 
     floats = is_float(x.dtype)
-    y = ctx.store(data) if floats else data.copy()
-    _combine(reduction, y, places, ctx.store(updates) if floats else updates)
+    y = ctx.load(data) if floats else data.copy()
+    _combine(reduction, y, places, ctx.load(updates) if floats else updates)
     if reduction == "mean":
         rows, counts = _counts(places, len(y))
         if floats:

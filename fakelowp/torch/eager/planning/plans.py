@@ -20,6 +20,8 @@ from fakelowp.graph.nodes import declares_16_bits
 from fakelowp.graph.passes.selection import profile_for, unmatched
 from fakelowp.graph.runtime.compiler import compile_nodes
 from fakelowp.kernels.protocol import Kernels
+from fakelowp.ops.core.binding import takes_packed
+from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.ops.core.context import Context
 from fakelowp.torch._private import OpOverload, tree_map
 from fakelowp.torch.aten.kernels import FLOAT32_LIMIT
@@ -93,8 +95,7 @@ class Plan:
         if position and args[position].numel() >= SMALLEST_PACKED and not (shadowed or widens):
             weights, product = args[position], graph.node(0)
             numerics = profile_for(product, profile).resolve(dtypes=[numpy_dtype(weights.dtype)])
-            # A packed matrix cannot be cut into pieces of k.
-            if not numerics.cuts_k and numerics.operators == "general":
+            if takes_packed(numerics, newest_operator(product.op_type)):
                 self._weights = position, Packing(Context(kernels, numerics), weights)
 
     def _recorded(

@@ -34,7 +34,11 @@ class Packing:
 
     def __init__(self, ctx: Context, like: Tensor) -> None:
         self.pack = ieee_defaults(ctx.pack)
-        self.key = _numbered((ctx, like.dtype)), tuple(like.shape), like.stride()
+        self.key = (
+            _numbered((ctx.kernels, ctx.numerics.operands, like.dtype)),
+            tuple(like.shape),
+            like.stride(),
+        )
         self.sample = tuple(slice(None, None, n // _SAMPLES_PER_AXIS + 1) for n in like.shape)
 
 

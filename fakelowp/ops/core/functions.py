@@ -1,0 +1,144 @@
+"""Elementary functions as a profile defines them, written out as terms."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.functions import CONSTANTS, Function, Steps, Table, rounding_in
+from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.kernels.protocol import Kernels
+from fakelowp.ops.core.implementations import registered_function
+
+if TYPE_CHECKING:
+    from fakelowp.ops.core.formulas import Term
+
+_Functions: TypeAlias = Mapping[Any, Function]
+_Call: TypeAlias = Callable[[str, "Term"], "Term"]
+
+_SQRT_2_OVER_PI, _SQRT_HALF = np.sqrt([2 / np.pi, 0.5]).tolist()
+_GELU_CUBIC = 0.044715
+_TABLES_KEPT = 64
+
+# Unless a profile defines these itself, they are made of its other functions.
+_COMPOSITES: dict[str, Callable[["Term", _Call], "Term"]] = {
+    "exp2": lambda x, call: x.ctx.float32(2).power(x),
+    "reciprocal": lambda x, call: 1 / x,
+    "rsqrt": lambda x, call: call("reciprocal", call("sqrt", x)),
+    "silu": lambda x, call: x * call("sigmoid", x),
+    "gelu": lambda x, call: 0.5 * x * (1 + call("erf", x * _SQRT_HALF)),
+    "gelu_tanh": lambda x, call: (
+        0.5 * x * (1 + call("tanh", _SQRT_2_OVER_PI * (x + _GELU_CUBIC * x.power(3))))
+    ),
+}
+
+
+def applied(functions: _Functions, name: str, x: "Term") -> "Term":
+    """Within its own definition a function's name means the accurate one, so none can recur."""
+    definition = functions.get(name)
+    if definition is None and name not in _COMPOSITES:
+        return x.primitive(name)  # type: ignore[arg-type]
+    call = partial(applied, {other: f for other, f in functions.items() if other != name})
+    match definition:
+        case Table():
+            return _looked_up(definition, name, x)
+        case Steps():
+            return _by_steps(definition, name, x, call)
+        case str():
+            return registered_function(definition)(x)
+    return _COMPOSITES[name](x, call)
+
+
+def _looked_up(table: Table, name: str, x: "Term") -> "Term":
+    values = _values(table, table.of or name, x.ctx.kernels)
+    if table.key or table.low is None or table.high is None:
+        return x.look_up_code(table.key, values)
+
+    last = table.size - 1
+    position = ((x - table.low) * (last / (table.high - table.low))).maximum(0).minimum(last)
+    if table.interpolation == "linear":
+        index = position.primitive("floor").minimum(last - 1)
+        left, right = index.look_up(values), (index + 1).look_up(values)
+        y = left + (position - index) * (right - left)
+    else:
+        y = position.primitive("floor" if table.interpolation == "floor" else "rint")
+        y = y.look_up(values)
+    if table.below is not None:
+        y = x.ctx.float32(table.below).where(x < table.low, y)
+    return y if table.above is None else x.ctx.float32(table.above).where(x > table.high, y)
+
+
+@lru_cache(maxsize=_TABLES_KEPT)
+def _values(table: Table, name: str, kernels: Kernels) -> bytes:
+    from fakelowp.arithmetic.catalog import PROFILES
+    from fakelowp.ops.core.context import Context
+
+    to = Conversion(table.format)
+    if table.values or table.low is None or table.high is None:
+        return kernels.round(np.array(table.values), to).tobytes()
+    numerics: Numerics = PROFILES["fp32"].resolve()
+    spacing = (table.high - table.low) / (table.size - 1)
+    points = Context(kernels, numerics).float32(table.low + spacing * np.arange(table.size))
+    return points.accurate(name).convert(to).tobytes()  # type: ignore[arg-type]
+
+
+_OPERATORS: dict[type[ast.AST], Callable[..., "Term"]] = {
+    ast.USub: operator.neg,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: lambda a, b: a.equals(b),
+}
+_OF_SEVERAL: dict[str, Callable[..., "Term"]] = {
+    "min": lambda a, b: a.minimum(b),
+    "max": lambda a, b: a.maximum(b),
+    "copysign": lambda a, b: a.copysign(b),
+    "ldexp": lambda a, n: a.scaled(n),
+    "fma": lambda a, b, c: a.fma(b, c),
+    "where": lambda condition, a, b: a.where(condition, b),
+}
+
+
+def _by_steps(steps: Steps, name: str, x: "Term", call: _Call) -> "Term":
+    writer = _StepWriter(steps, name, x, call)
+    for target, expression in steps.parsed:
+        writer.names[target] = result = writer.term(expression)
+    # A result that does not depend on x still needs its shape.
+    return result if result.shape == x.shape else result.where(x, result)
+
+
+class _StepWriter:
+    """`Steps` has checked the expressions."""
+
+    def __init__(self, steps: Steps, name: str, x: "Term", call: _Call) -> None:
+        self._table, self._name, self._call, self._ctx = steps.table, name, call, x.ctx
+        self.names = {"x": x} | {key: x.ctx.float32(value) for key, value in CONSTANTS.items()}
+
+    def term(self, node: Any) -> "Term":
+        match node:
+            case ast.Constant():
+                return self._ctx.float32(float(node.value))  # type: ignore[arg-type]
+            case ast.Name():
+                return self.names[node.id]
+            case ast.UnaryOp(op, operand):
+                return _OPERATORS[type(op)](self.term(operand))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return _OPERATORS[type(op)](self.term(left), self.term(right))
+            case ast.Call(ast.Name("round"), [operand, *options]):
+                format, mode = rounding_in(options)
+                return self.term(operand).rounded(Conversion(format, rounding=mode))
+            case ast.Call(ast.Name("table"), [operand]) if self._table:
+                return _looked_up(self._table, self._name, self.term(operand))
+        function, operands = node.func.id, [self.term(x) for x in node.args]
+        if function in _OF_SEVERAL:
+            return _OF_SEVERAL[function](*operands)
+        return self._call(function, *operands)
