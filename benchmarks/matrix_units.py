@@ -82,6 +82,10 @@ def races() -> Iterator[Race]:
             name = ", ".join([f"{arch} {format} to {row.output}", *filter(None, details)])
             yield Race(name, partial(fl.mma, a, b, c, unit, **scales), *peer, TARGETS.get(name, 40))
 
+    codes = np.random.default_rng(0).integers(0, 256, a.shape, np.uint8)
+    saturating = partial(native.integer_dot, codes, codes.view(np.int8), "saturating_pairs")
+    yield Race("x86 uint8 by int8, saturating pairs", saturating, *peer)
+
     few = np.random.default_rng(0).random(a.shape)
     for format, tiny in ("fp16", 2.0**-17), ("bf16", 2.0**-129):
         inputs = {

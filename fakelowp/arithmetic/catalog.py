@@ -87,6 +87,14 @@ def _device_profiles(device: str) -> Iterator[Profile]:
 
 PROFILES |= {profile.name: profile for device in DEVICES for profile in _device_profiles(device)}
 
+PROFILES["x86-avx2"] = replace(
+    PROFILES["ieee"],
+    name="x86-avx2",
+    integer_unit="saturating_pairs",
+    evidence="Integer products equal onnxruntime's MatMulInteger on a CPU without VNNI;"
+    " the rest is a definition.",
+)
+
 _WITH_TF32 = "+tf32"
 
 

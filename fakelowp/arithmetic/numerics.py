@@ -9,7 +9,7 @@ from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.functions import Functions
 from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.selectors import Sizes
-from fakelowp.arithmetic.units import Unit
+from fakelowp.arithmetic.units import IntegerUnit, Unit
 
 Bias = Literal["epilogue", "accumulator"]
 Divide = Literal["exact", "reciprocal"]
@@ -35,6 +35,7 @@ class Numerics(NamedTuple):
     saturate_results: bool
     unit: Unit
     operands: tuple[Conversion, Conversion]
+    integer_unit: IntegerUnit
     saturate_constants: bool
     bias: Bias
     sums: Order

@@ -34,6 +34,7 @@ _EXPLANATIONS = {
     "dtypes": "declared, storage, or auto: declared if the graph has 16-bit floats",
     "tf32": "float32 products take units.tf32",
     "tf32_rounding": "nearest_even, nearest_away or toward_zero",
+    "integer_unit": "exact or saturating_pairs",
     "saturate": "overflow gives the largest value",
     "saturate_constants": "a graph's finite constants do so in any case",
     "store_rounding": "or nearest_away, toward_zero, up, down, odd; likewise load_rounding",

@@ -59,7 +59,7 @@ from fakelowp.arithmetic.orders import (
 )
 from fakelowp.arithmetic.rules import SPLIT_FIELDS, Rule, combined_changes
 from fakelowp.arithmetic.selectors import NodeLabels, Selectors, Sizes, get_selects
-from fakelowp.arithmetic.units import BlockUnit, Chain, Unit, check_unit, scale_of
+from fakelowp.arithmetic.units import BlockUnit, Chain, IntegerUnit, Unit, check_unit, scale_of
 
 Fusion = Literal["tanh-quantize", "dequantize-swish-quantize"]
 Dtypes = Literal["auto", "declared", "storage"]
@@ -70,6 +70,7 @@ _UNLABELLED = NodeLabels()
 _PARTICULAR = (
     *SPLIT_FIELDS, "bias", "load_rounding", "load_flush", "store_rounding", "store_flush",
     "products", "functions", "divide", "variance", "attention", "operators", "fusions",
+    "integer_unit",
 )  # fmt: skip
 
 
@@ -86,6 +87,7 @@ class Profile:
         units: The units for operands of other formats, by format. The rest take float32 chains.
         tf32: Whether float32 products take the unit `units["tf32"]`.
         tf32_rounding: How operands become tf32. PTX's `cvt.rna` is "nearest_away".
+        integer_unit: uint8 by int8 products are "exact", or add "saturating_pairs" as AVX2 does.
         rules: Exceptions for some nodes; see `fl.Rule`.
         saturate: Whether values beyond the range of a format become its largest value.
         saturate_constants: Whether a graph's finite constants do so in any case.
@@ -119,6 +121,7 @@ class Profile:
     units: tuple[tuple[Format, Unit], ...] = ()
     tf32: bool = False
     tf32_rounding: Tf32Rounding = "nearest_even"
+    integer_unit: IntegerUnit = "exact"
     rules: tuple[Rule, ...] = ()
     saturate: bool = False
     saturate_constants: bool = True
@@ -147,6 +150,7 @@ class Profile:
         check_type(self, bool, "saturate", "saturate_constants", "tf32", "legacy")
         check_choice(self, "dtypes", get_args(Dtypes))
         check_choice(self, "tf32_rounding", get_args(Tf32Rounding))
+        check_choice(self, "integer_unit", get_args(IntegerUnit))
         settle(self, "operators", self.operators.lower())
         check_choices(self, "fusions", get_args(Fusion))
         check_choice(self, "bias", get_args(Bias))
@@ -328,6 +332,7 @@ class Profile:
             saturate_results=self.saturate and results == "declared",
             unit=unit,
             operands=(operand(unit.inputs[0]), operand(unit.inputs[1])),
+            integer_unit=self.integer_unit,
             saturate_constants=self.saturate_constants,
             bias=self.bias,
             sums=self.sums,

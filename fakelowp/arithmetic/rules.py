@@ -13,7 +13,7 @@ from fakelowp.arithmetic.functions import Functions, check_functions
 from fakelowp.arithmetic.numerics import Bias, Divide, Variance
 from fakelowp.arithmetic.orders import SEQUENTIAL, Order, check_order
 from fakelowp.arithmetic.selectors import Select, SelectLike, get_select
-from fakelowp.arithmetic.units import Chain, Unit, check_unit
+from fakelowp.arithmetic.units import Chain, IntegerUnit, Unit, check_unit
 
 SPLIT_FIELDS = "split_k", "split_k_tile", "promotion_interval"
 # They decide the dtypes in a graph, so they cannot wait until a node runs.
@@ -32,7 +32,7 @@ class Rule:
             `unit` is given too, their products take the profile's unit for that format.
         unit: Their products go through this unit, whatever their operands' dtypes.
         functions: These join the profile's, or replace those of the same names.
-        plain: First drops all that is particular to the device, but for its storage and units.
+        plain: First drops what is particular to the device, but for its storage and float units.
 
     The other arguments are the fields of `fl.Profile`. None leaves a field as it is. Of several
     rules that select a node, each applies in turn, so the last one wins.
@@ -45,6 +45,7 @@ class Rule:
     name: str = ""
     storage: Format | None = None
     unit: Unit | None = None
+    integer_unit: IntegerUnit | None = None
     saturate: bool | None = None
     tf32: bool | None = None
     split_k: int | None = None

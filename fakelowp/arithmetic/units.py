@@ -9,6 +9,10 @@ from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32, Format, check_fo
 Scale = Literal["ue8m0", "ue4m3"]
 SCALE_MIN_EXPONENTS: dict[Scale, int] = {"ue8m0": -127, "ue4m3": -6}
 
+# How uint8 by int8 products are summed. "saturating_pairs" is x86's vpmaddubsw: each two
+# neighbouring products are added and clamped to int16, and those sums are added exactly.
+IntegerUnit = Literal["exact", "saturating_pairs"]
+
 LONGEST_BLOCK = 64
 _WIDEST_MANTISSA = 11  # So that a product is exact in float32.
 

@@ -12,7 +12,7 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion, Rounding
 from fakelowp.arithmetic.devices.nnpi_tables import TableFunction
 from fakelowp.arithmetic.orders import Order
-from fakelowp.arithmetic.units import Unit
+from fakelowp.arithmetic.units import IntegerUnit, Unit
 from fakelowp.kernels.formulas import Formula, Reduction
 
 _ADDRESSABLE = 1 << 58
@@ -115,8 +115,8 @@ class Kernels(Protocol):
     def reduce(self, op: Reduction, x: Floats, read: Conversion, write: Conversion) -> Floats:
         """Folds the middle axis of [outer, length, inner] in float32, in ascending order."""
 
-    def integer_dot(self, a: Array, b: Array) -> NDArray[np.int64]:
-        """The exact [..., M, K] by [..., K, N] of 8-bit integers."""
+    def integer_dot(self, a: Array, b: Array, unit: IntegerUnit = "exact") -> NDArray[np.int64]:
+        """[..., M, K] by [..., K, N] of 8-bit integers."""
 
     def mac(self, a: Floats, b: Floats, c: Floats, read: Conversion, write: Conversion) -> Floats:
         """NNPI's a * b + c. Only `a` is rounded by `read`; `b` and `c` broadcast to its shape."""

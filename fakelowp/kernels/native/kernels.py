@@ -13,15 +13,19 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Rounding
 from fakelowp.arithmetic.devices.nnpi_tables import TableFunction, coefficients
 from fakelowp.arithmetic.fields import whole_number
-from fakelowp.arithmetic.formats import FP32
 from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import (
-    Chain,
+    IntegerUnit,
     Unit,
 )
 from fakelowp.kernels.formulas import IDENTITY, Formula, Reduction, converting
 from fakelowp.kernels.native.plans import Plan
-from fakelowp.kernels.native.records import native_conversion, native_unit, product_steps
+from fakelowp.kernels.native.records import (
+    native_conversion,
+    native_integer_unit,
+    native_unit,
+    product_steps,
+)
 from fakelowp.kernels.native.tape import FLOAT32, Tape
 from fakelowp.kernels.native.traced import Traced
 from fakelowp.kernels.protocol import Bags, Gathered, Packed, Pooling, product_shape
@@ -157,12 +161,15 @@ def reduce(op: Reduction, x: Any, read: Conversion, write: Conversion) -> Any:
     return out
 
 
-def integer_dot(a: Array, b: Array) -> NDArray[np.int64]:
-    total = np.zeros(product_shape(a.shape, b.shape), np.int64)
+def integer_dot(a: Array, b: Array, unit: IntegerUnit = "exact") -> NDArray[np.int64]:
+    shape, unrounded = product_shape(a.shape, b.shape), native_conversion(TO_FP32)
+    total, part = np.zeros(shape, np.int64), empty(shape)
+    how = False, native_integer_unit(unit), unrounded, unrounded, unrounded
     for k in range(0, a.shape[-1], _EXACT_DEPTH):
         left, right = a[..., k : k + _EXACT_DEPTH], b[..., k : k + _EXACT_DEPTH, :]
         operands = left.astype(np.float32), right.astype(np.float32)
-        total += dot(*operands, None, Chain(FP32), (TO_FP32, TO_FP32), TO_FP32).astype(np.int64)
+        _native.dot(*operands, None, part, *how, scale_a=None, scale_b=None, sum_steps=None)
+        total += part.astype(np.int64)
     return total
 
 

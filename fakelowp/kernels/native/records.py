@@ -15,6 +15,7 @@ from fakelowp.arithmetic.units import (
     SCALE_MIN_EXPONENTS,
     AlignedSum,
     Chain,
+    IntegerUnit,
     PairwiseSum,
     PhasedSum,
     Unit,
@@ -121,4 +122,20 @@ def native_unit(unit: Unit) -> _native.Chain | _native.MatrixUnit:
         group=step.group,
         scale_block=step.scale_block,
         min_exponent_scale=SCALE_MIN_EXPONENTS[step.scale or "ue8m0"],
+    )
+
+
+@cache
+def native_integer_unit(unit: IntegerUnit) -> _native.Chain | _native.MatrixUnit:
+    """It takes the integers as floats, and is right while the sums stay below 2^24."""
+    if unit == "exact":
+        return native_unit(Chain(FP32))
+    return _native.MatrixUnit(
+        _native.Family.saturating_pairs,
+        block=2,
+        min_exponent_a=0,
+        min_exponent_b=0,
+        flush_a_below=0,
+        flush_b_below=0,
+        result=native_conversion(TO_FP32),
     )

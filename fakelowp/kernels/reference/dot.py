@@ -8,7 +8,7 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP16, Format
 from fakelowp.arithmetic.orders import Order
-from fakelowp.arithmetic.units import Chain, Unit
+from fakelowp.arithmetic.units import Chain, IntegerUnit, Unit
 from fakelowp.kernels.protocol import Gathered, Packed, product_shape
 from fakelowp.kernels.reference.blocks import sum_by_blocks
 from fakelowp.kernels.reference.orders import of_arrays, rounded
@@ -97,6 +97,13 @@ def _chain(a: Array, b: Array, sums: Array, unit: Chain) -> Array:
     return sums
 
 
-def integer_dot(a: Array, b: Array) -> Array:
+def integer_dot(a: Array, b: Array, unit: IntegerUnit = "exact") -> Array:
+    if unit == "saturating_pairs":
+        total, int16 = np.zeros(product_shape(a.shape, b.shape), np.int64), np.iinfo(np.int16)
+        for k in range(0, a.shape[-1], 2):
+            pair = a[..., k : k + 2].astype(np.int64) @ b[..., k : k + 2, :].astype(np.int64)
+            total += pair.clip(int16.min, int16.max)
+        return total
+
     # Every partial sum is an integer below 2^53, so BLAS's order of summation cannot matter.
     return np.asarray(a.astype(np.float64) @ b.astype(np.float64), np.int64)

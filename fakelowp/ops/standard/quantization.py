@@ -93,13 +93,20 @@ def dynamic_quantize_linear(ctx: Context, x: Array) -> tuple[Array, ...]:
 
 
 def offset_product(ctx: Context, a: Array, b: Array, a_zero: Array, b_zero: Array) -> Array:
-    """(a - a_zero) @ (b - b_zero), exactly. The zero points must not vary along k."""
+    """(a - a_zero) @ (b - b_zero). The zero points must not vary along k.
+
+    As in a device's library, the codes are multiplied, and the zero points taken off exactly.
+    """
     if a.itemsize != 1 or b.itemsize != 1:
         raise TypeError("the operands must be 8-bit integers")
     a_zero, b_zero = a_zero.astype(np.int64), b_zero.astype(np.int64)
     row_sums = a.sum(-1, np.int64, keepdims=True) - a.shape[-1] * a_zero
     column_sums = b.sum(-2, np.int64, keepdims=True)
-    return np.asarray(ctx.kernels.integer_dot(a, b) - a_zero * column_sums - row_sums * b_zero)
+    # Other signs have no instruction that saturates, and libraries widen them first.
+    unit = ctx.numerics.integer_unit if (a.dtype, b.dtype) == (np.uint8, np.int8) else "exact"
+    return np.asarray(
+        ctx.kernels.integer_dot(a, b, unit) - a_zero * column_sums - row_sums * b_zero
+    )
 
 
 @operator("MatMulInteger", control_inputs=[2, 3])
