@@ -94,6 +94,12 @@ def test_rules_choose_the_unit_and_survive_a_file():
     assert emulated(*LARGEST, keep_fp32=["product"]).item() == 2 * 255 * 127
 
 
+def test_verify_sweeps_the_unit(cli):
+    assert (
+        cli("verify", "--profile", "x86-avx2", "--op", "MatMulInteger", "--op", "Int8Gemm")[0] == 0
+    )
+
+
 def test_an_unknown_unit_is_refused():
     with pytest.raises(ValueError, match="unknown integer_unit 'vnni'"):
         replace(fl.get_profile("ieee"), integer_unit="vnni")

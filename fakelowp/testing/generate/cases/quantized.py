@@ -42,8 +42,10 @@ def integer_product(draw: CaseDrawer) -> Case:
     m, k, n = draw.integer(1, 9), draw.integer(1, 300), draw.integer(1, 20)
     a, a_zero = _codes(draw, (m, k)), _codes(draw, ())
     if draw.op_type == "MatMulInteger":
-        b = _codes(draw, (k, n))
-        zero_points = draw.maybe(a_zero), draw.maybe(_codes(draw, ()))
+        # Only signed weights reach a unit that saturates.
+        dtype = np.uint8 if draw.profile.integer_unit == "exact" else np.int8
+        b = _codes(draw, (k, n), dtype)
+        zero_points = draw.maybe(a_zero), draw.maybe(_codes(draw, (), dtype))
         return draw.node(a, b, *zero_points, labels=["MK", "KN"])
     w = _codes(draw, (n, k), np.int8), _scale(draw), _codes(draw, (), np.int8)
     a_scale, bias = _scale(draw), draw.floats((n,))
