@@ -18,6 +18,7 @@ _CONDITION = re.compile(
     r"(?:^|,)\s*(any|op|name|module|phase|layout|dtype|length|rows|columns)\s*="
 )
 _RANGE = re.compile(r"(\d*)\.\.(\d*)|(\d+)")
+ALIGNMENT = 8  # The most elements that a kernel loads at once.
 LAYOUTS = "nn", "nt", "tn", "tt"
 
 
@@ -27,6 +28,24 @@ class Sizes(NamedTuple):
     length: int
     rows: int
     columns: int
+
+
+class AtenCall(NamedTuple):
+    """How an ATen operator was called, where its nodes cannot show that.
+
+    Attributes:
+        arguments: In its schema's order, a tensor's dtype by name, a number's value, or None.
+            A number that is an input of the graph is "number".
+        result: The format of its first result, if that is a float.
+        offset: Where its first tensor starts in its storage, modulo `ALIGNMENT`.
+    """
+
+    arguments: tuple[str | float | None, ...] = ()
+    result: Format | None = None
+    offset: int = 0
+
+    def argument(self, position: int) -> str | float | None:
+        return self.arguments[position] if position < len(self.arguments) else None
 
 
 class NodeLabels(NamedTuple):
@@ -42,6 +61,7 @@ class NodeLabels(NamedTuple):
     phase: Phase = "forward"
     layout: str = ""
     strides: tuple[tuple[int, ...], ...] = ()
+    call: AtenCall = AtenCall()
 
     @property
     def operators(self) -> list[str]:

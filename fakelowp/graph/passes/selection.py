@@ -10,9 +10,17 @@ import onnx_ir as ir
 
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.catalog import in_float32
+from fakelowp.arithmetic.formats import get_format
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import NodeLabels, Select, Selectors, get_selects
+from fakelowp.arithmetic.selectors import (
+    ALIGNMENT,
+    AtenCall,
+    NodeLabels,
+    Select,
+    Selectors,
+    get_selects,
+)
 from fakelowp.errors import ModelError
 from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
 from fakelowp.ops.core.catalog import find_operator
@@ -24,6 +32,7 @@ ATEN_OPERATOR = "fakelowp.aten"
 PHASE = "fakelowp.phase"
 LAYOUT = "fakelowp.layout"
 STRIDES = "fakelowp.strides"
+CALL = "fakelowp.call"
 SELECTED_AS = "fakelowp.selected_as"  # For a cast, the operator type of the node that it serves.
 # Metadata of an initializer: the name of the Constant node that it replaces.
 CONSTANT_NODE = "fakelowp.constant_node"
@@ -48,7 +57,22 @@ def labels_from(op_type: str, name: str, metadata: Mapping[str, str]) -> NodeLab
         "backward" if metadata.get(PHASE) == "backward" else "forward",
         metadata.get(LAYOUT, ""),
         _strides_from(metadata[STRIDES]) if STRIDES in metadata else (),
+        _call_from(metadata.get(CALL, "{}")),
     )
+
+
+@lru_cache(maxsize=1024)
+def _call_from(text: str) -> AtenCall:
+    try:
+        fields = json.loads(text)
+        arguments, result = fields.get("arguments", ()), fields.get("result")
+        return AtenCall(
+            tuple(x if x is None or isinstance(x, str) else float(x) for x in arguments),
+            get_format(result) if result else None,
+            int(fields.get("offset", 0)) % ALIGNMENT,
+        )
+    except (ValueError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+        raise ModelError(f"a node's metadata {CALL} is damaged: {error}") from None
 
 
 @lru_cache(maxsize=1024)

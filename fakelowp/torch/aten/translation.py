@@ -18,7 +18,7 @@ from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.torch._private import tree_leaves
 from fakelowp.torch.aten.kernels import Lowered, lower
-from fakelowp.torch.aten.strides import strides_as_metadata
+from fakelowp.torch.aten.strides import call_as_metadata, strides_as_metadata
 from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.tensors import Results, results_of
 
@@ -95,6 +95,7 @@ def record(
     if not has_inputs and not (is_product(target) and is_float(results.first.dtype)):
         builder = Eager(get_kernels("native"), PROFILES["ieee"])
     recorder.metadata = labels_as_metadata(labels) | strides_as_metadata(target, examples)
+    recorder.metadata |= call_as_metadata(target, args, kwargs, results, *examples[0][:1])
     try:
         return lower(builder, target, args, kwargs, results)
     except Unsupported:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.selectors import ALIGNMENT, NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.torch._private import OpOverload, tree_leaves
+from fakelowp.torch.aten.strides import sees_address
 from fakelowp.torch.aten.translation import operator_label
 from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.eager.emulation import Emulation
@@ -30,16 +31,18 @@ class Plans:
         # Text says why there is no plan.
         self._known: dict[tuple[Any, ...], Plan | str] = {}
         # By id, since an operator's hash is computed in Python. PyTorch keeps operators alive.
-        self._facts: dict[int, tuple[bool, bool]] = {}
+        self._facts: dict[int, tuple[bool, bool, bool]] = {}
 
     def find(
         self, op: OpOverload, args: Args, kwargs: Kwargs, place: Place, shadows: Shadows | None
     ) -> tuple[Plan, list[Feed]]:
         """Raises what PyTorch does for bad arguments, and Unsupported if there is no plan."""
-        with_numbers, may_index = self._facts.get(id(op)) or self._learn(op)
+        with_numbers, may_index, with_address = self._facts.get(id(op)) or self._learn(op)
         parts: list[Any] = [id(op), place]
         feeds: list[Feed] = []
         _describe(args, parts, feeds, with_numbers)
+        if with_address:
+            parts.append(args[0].storage_offset() % ALIGNMENT)
         if kwargs:
             parts += kwargs
             _describe(kwargs.values(), parts, feeds, with_numbers)
@@ -57,9 +60,13 @@ class Plans:
             raise Unsupported(plan)
         return plan, feeds
 
-    def _learn(self, op: OpOverload) -> tuple[bool, bool]:
+    def _learn(self, op: OpOverload) -> tuple[bool, bool, bool]:
         may_index = torch.Tag.pointwise not in op.tags and not is_product(op)
-        self._facts[id(op)] = takes_numbers(op), may_index
+        self._facts[id(op)] = (
+            takes_numbers(op, self._emulation.profile),
+            may_index,
+            sees_address(op),
+        )
         return self._facts[id(op)]
 
     def _planned(

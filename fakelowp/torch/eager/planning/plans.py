@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.numerics import GENERAL
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import NodeLabels
@@ -50,9 +51,13 @@ _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 _WEIGHTS_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
 
 
-def takes_numbers(op: OpOverload) -> bool:
-    """Whether Python floats are fed on each run: an optimizer's are new with every step."""
-    return base_name(op) in _TAKE_NUMBERS
+def takes_numbers(op: OpOverload, profile: Profile) -> bool:
+    """Whether Python floats are fed on each run: an optimizer's are new with every step.
+
+    They are fed as float32, and a device's own division may need all of a divisor's digits.
+    """
+    name = base_name(op)
+    return name in _TAKE_NUMBERS and (name != "div" or profile.operators == GENERAL)
 
 
 def is_fed(x: Any) -> bool:
@@ -80,6 +85,7 @@ class Plan:
         self._inputs: list[tuple[str, Layout | None]] = []
         self._weights: tuple[int, Packing] | None = None
         self.work = multiply_adds(op, args, example)
+        self._takes_numbers = takes_numbers(op, profile)
         graph = self._recorded(op, args, kwargs, example, labels)
 
         self.has_16_bits = declares_16_bits(graph)
@@ -109,7 +115,7 @@ class Plan:
 
         def symbolic(x: Any) -> Any:
             is_tensor = isinstance(x, Tensor)
-            if not is_tensor and not (takes_numbers(op) and is_fed(x)):
+            if not is_tensor and not (self._takes_numbers and is_fed(x)):
                 return x
             spec = spec_of(x) if is_tensor else Spec(self._number_dtype, ())
             symbol = recorder.input(f"x{len(self._inputs)}", spec)
