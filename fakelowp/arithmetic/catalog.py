@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fakelowp._messages import unknown
+from fakelowp.arithmetic.devices import torch_cuda
+from fakelowp.arithmetic.devices.evidence import BY_OPERATOR
 from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
 from fakelowp.arithmetic.orders import WITHOUT_DRIFT
@@ -95,6 +97,10 @@ PROFILES["x86-avx2"] = replace(
     " the rest is a definition.",
 )
 
+for _name, _gpu in torch_cuda.TORCH_GPUS.items():
+    PROFILES[_name] = torch_cuda.torch_profile(_name, PROFILES[_gpu.name])
+    BY_OPERATOR[_name] = torch_cuda.EVIDENCE
+
 _WITH_TF32 = "+tf32"
 
 
@@ -135,7 +141,7 @@ def is_built_in_profile(profile: Profile) -> bool:
 
 @cache
 def _with_tf32(device: str) -> Profile:
-    capable = [name for name in DEVICES if TF32 in dict(PROFILES[name].units)]
+    capable = [name for name, profile in PROFILES.items() if TF32 in dict(profile.units)]
     if device not in capable:
         raise unknown("GPU with tf32:", device, capable)
     return replace(PROFILES[device], name=device + _WITH_TF32, tf32=True)

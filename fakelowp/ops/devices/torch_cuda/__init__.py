@@ -1,1 +1,8 @@
-"""PyTorch's CUDA kernels."""
+"""PyTorch's eager CUDA kernels: the operators and functions of `torch-a100` and `torch-h100`."""
+
+from fakelowp.ops.devices.torch_cuda import (  # noqa: F401
+    elementwise,
+    functions,
+    products,
+    sums,
+)
