@@ -167,8 +167,8 @@ def integer_dot(a: Array, b: Array, unit: IntegerUnit = "exact") -> NDArray[np.i
     how = False, native_integer_unit(unit), unrounded, unrounded, unrounded
     for k in range(0, a.shape[-1], _EXACT_DEPTH):
         left, right = a[..., k : k + _EXACT_DEPTH], b[..., k : k + _EXACT_DEPTH, :]
-        operands = left.astype(np.float32), right.astype(np.float32)
-        _native.dot(*operands, None, part, *how, scale_a=None, scale_b=None, sum_steps=None)
+        left, right = left.astype(np.float32), right.astype(np.float32)
+        _native.dot(left, right, None, part, *how, None, None, None)
         total += part.astype(np.int64)
     return total
 

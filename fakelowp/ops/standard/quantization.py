@@ -103,7 +103,7 @@ def offset_product(ctx: Context, a: Array, b: Array, a_zero: Array, b_zero: Arra
     row_sums = a.sum(-1, np.int64, keepdims=True) - a.shape[-1] * a_zero
     column_sums = b.sum(-2, np.int64, keepdims=True)
     # Other signs have no instruction that saturates, and libraries widen them first.
-    unit = ctx.numerics.integer_unit if (a.dtype, b.dtype) == (np.uint8, np.int8) else "exact"
+    unit = ctx.numerics.integer_unit if a.dtype == np.uint8 and b.dtype == np.int8 else "exact"
     return np.asarray(
         ctx.kernels.integer_dot(a, b, unit) - a_zero * column_sums - row_sums * b_zero
     )
