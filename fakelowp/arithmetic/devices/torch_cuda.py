@@ -78,6 +78,12 @@ EVIDENCE = (
         "likewise; CumSum of a single row is undescribed",
     ),
     Evidence(
+        ("Attention",),
+        "interpreted",
+        "FlashAttention-2, with split keys, and the memory-efficient kernel for masks; in bf16 and"
+        " fp16. cuDNN is taken to be turned off",
+    ),
+    Evidence(
         ("MatMul", "Gemm"),
         "definition",
         "cuBLAS is closed: k is one walk through the GPU's matrix unit, unless a rule splits it,"

@@ -24,7 +24,7 @@ _EXACT = {
 }  # fmt: skip
 # The general rule gives these, with CUDA's functions. `cuda_kernel` adds the implemented ones.
 _DESCRIBED = {
-    "Attention", "Cos", "Elu", "Erf", "Exp", "Gelu", "LeakyRelu", "Log", "PRelu", "Reciprocal",
+    "Cos", "Elu", "Erf", "Exp", "Gelu", "LeakyRelu", "Log", "PRelu", "Reciprocal",
     "Sigmoid", "Sin", "Sqrt", "Tanh",
 }  # fmt: skip
 # The ATen operators whose nodes do what their kernels do.

@@ -144,7 +144,7 @@ def _finite(top: Term) -> Term:
     return top.ctx.float32(0).where(top.equals(HIDDEN), top)
 
 
-def _as_described(ctx: Context, heads: Heads) -> Array:
+def as_described(ctx: Context, heads: Heads) -> Array:
     how = ctx.numerics.for_sum(heads.keys, heads.q.shape[-2], heads.q.shape[-1]).attention
     at_once = min(how.key_tile or heads.keys, heads.keys)
     method = _Tiles.dividing_last if how.normalize == "after" else _Tiles.dividing_first
@@ -154,7 +154,7 @@ def _as_described(ctx: Context, heads: Heads) -> Array:
 
 
 operator("Attention", operands=[0, 1, 2, 4, 5], control_inputs=[6], order="other")(
-    partial(attend, _as_described)
+    partial(attend, as_described)
 )
 
 

@@ -107,11 +107,16 @@ class Heads(NamedTuple):
             return scores
         return scores.divided_by(self.softcap).apply("tanh") * self.softcap
 
-    def in_blocks(self, function: Callable[["Heads"], Array], keys_at_once: int) -> Array:
+    def in_blocks(
+        self,
+        function: Callable[["Heads"], Array],
+        keys_at_once: int,
+        scores_at_once: int = _SCORES_AT_ONCE,
+    ) -> Array:
         """Queries are independent, so the scores need exist for only one block of them at a time.
         `function` gives a row for each query of a block."""
         *rows, size = self.q.shape
-        most = max(_SCORES_AT_ONCE // max(keys_at_once, 1), min(_FEWEST_ROWS, 2 * size), 1)
+        most = max(scores_at_once // max(keys_at_once, 1), min(_FEWEST_ROWS, 2 * size), 1)
         parts = [function(self._block(block)) for block in _blocks(rows, most)]
         parts = [y.reshape(math.prod(y.shape[:-1]), y.shape[-1]) for y in parts]
         whole = np.concatenate(parts) if parts[1:] else parts[0]
