@@ -8,7 +8,7 @@ from fakelowp.caffe2._engine.flags import FLAGS
 from fakelowp.caffe2.python import workspace
 from fakelowp.cli import main
 
-from support.mufu import _no_users_table, _synthetic_file, real_mufu, synthetic_mufu  # noqa: F401
+from support.mufu import _no_users_table, _synthetic_file, mufu_cache, real_mufu, synthetic_mufu  # noqa: F401
 
 hypothesis.settings.register_profile(
     "fakelowp",

@@ -11,7 +11,20 @@ import typer
 
 from fakelowp import __version__
 from fakelowp._messages import one_line, printable
-from fakelowp.cli import convert, diff, explain, golden, probe, profiles, run, tune, verify
+from fakelowp.cli import (
+    capture,
+    convert,
+    diff,
+    explain,
+    golden,
+    mufu,
+    probe,
+    profiles,
+    run,
+    tune,
+    verify,
+)
+from fakelowp.errors import FakelowpError
 
 BAD_INPUT = 2
 
@@ -24,7 +37,9 @@ app.command()(explain.explain)
 app.command()(probe.probe)
 app.command()(profiles.profiles)
 app.command()(convert.convert)
+app.command()(capture.capture)
 app.add_typer(golden.app, name="golden")
+app.add_typer(mufu.app, name="mufu")
 
 
 @app.callback(invoke_without_command=True)
@@ -59,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         message = f"{error.format_message()} (see --help)"
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except (ValueError, TypeError, ImportError, MemoryError) as error:
+    except (FakelowpError, ValueError, TypeError, ImportError, MemoryError) as error:
         message = str(error) or type(error).__name__
     print(f"error: {printable(one_line(message))}", file=sys.stderr)
     sys.exit(BAD_INPUT)

@@ -1,14 +1,21 @@
 """fakelowp golden record, check, show and export"""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
 from fakelowp._messages import counted, one_line, printable
 from fakelowp.cli.common import options
 from fakelowp.errors import InputError
+
+if TYPE_CHECKING:
+    from fakelowp.arithmetic.profiles import Profile
+    from fakelowp.graph.backends import Backend
+    from fakelowp.testing.capture.recording import Recording
+    from fakelowp.testing.golden import Golden
 
 app = Typer(help="Record a run in a file, and replay it on any backend.", rich_markup_mode=None)
 
@@ -42,39 +49,62 @@ def record(
 def check(
     paths: Annotated[list[Path], Argument(help="Golden files, or folders with some.")],
     backend: options.Backend = "native",
+    profile: Annotated[
+        str | None,
+        Option(metavar="P", help="A built-in profile or a TOML file. [default: the file's own]"),
+    ] = None,
 ) -> None:
-    """Replay files. Exits 1 on a mismatch, and 2 on a bad file."""
+    """Replay files, and recordings of devices. Exits 1 on a mismatch, and 2 on a bad file."""
+    from fakelowp.arithmetic.catalog import get_profile
     from fakelowp.cli.common import plugins
     from fakelowp.graph.backends import get_backend
+    from fakelowp.testing.capture.recording import Recording, is_recording
     from fakelowp.testing.golden import Golden, GoldenFileError
 
     chosen = get_backend(plugins.find_backend(backend or "native"))
+    instead = None if profile is None else get_profile(profile)
     files = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
     statuses = []
     for file in files:
-        case = None
+        content = None
         try:
-            case = Golden.load(file)
-            if case.kind == "caffe2":
-                from fakelowp.caffe2._engine.goldens import replay_operator
-
-                replay = replay_operator(case, chosen.name)
-            else:
-                replay = case.check(chosen)
+            content = Recording.load(file) if is_recording(file) else Golden.load(file)
+            is_match, report = _replay(content, instead, chosen)
         except Exception as error:
             # Whatever a backend raises, the other files still get their turn.
             message = one_line(error) or type(error).__name__
-            is_named = case is None and isinstance(error, GoldenFileError | OSError)
+            is_named = content is None and isinstance(error, GoldenFileError | OSError)
             where = "" if is_named else f"{file}: "
             print(printable(f"error: {where}{message}"), file=sys.stderr)
             statuses.append(2)
             continue
-        statuses.append(int(not replay.ok))
-        if not replay.ok or replay.notes:
-            print(printable(f"{file}: {replay}"))
+        statuses.append(int(not is_match))
+        if report:
+            print(printable(f"{file}: {report}"))
     match, differ, bad = map(statuses.count, (0, 1, 2))
     print(f"{counted(len(files), 'file')}: {match} match, {differ} differ, {bad} bad")
     raise Exit(max(statuses))
+
+
+def _replay(
+    content: "Golden | Recording", profile: "Profile | None", backend: "Backend"
+) -> tuple[bool, str]:
+    """Whether it matches, and what there is to say."""
+    from fakelowp.testing.capture.recording import Recording
+    from fakelowp.testing.capture.replay import replay
+
+    if isinstance(content, Recording):
+        report = replay(content, profile, backend)
+        return report.ok, str(report)
+    if content.kind == "caffe2":
+        from fakelowp.caffe2._engine.goldens import replay_operator
+
+        if profile:
+            raise InputError("it holds a Caffe2 operator, which takes no --profile")
+        result = replay_operator(content, backend.name)
+    else:
+        result = replace(content, profile=profile or content.profile).check(backend)
+    return result.ok, "" if result.ok and not result.notes else str(result)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -96,9 +126,13 @@ def show(file: File) -> None:
     from collections import Counter
 
     from fakelowp.caffe2._engine.goldens import stored_operator
+    from fakelowp.testing.capture.recording import Recording, is_recording
     from fakelowp.testing.generate.cases.case import describe_tensors
     from fakelowp.testing.golden import Golden
 
+    if is_recording(file):
+        print(Recording.load(file))
+        return
     case = Golden.load(file)
     if case.kind == "caffe2":
         program = one_line(stored_operator(case))

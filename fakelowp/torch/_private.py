@@ -406,4 +406,11 @@ def sparse_values(x: torch.Tensor) -> torch.Tensor:
     return x._values()
 
 
+def cuda_kernel(source: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    """An element-wise CUDA function, which PyTorch compiles with the NVRTC that it ships."""
+    from torch.cuda import jiterator
+
+    return jiterator._create_jit_fn(source)
+
+
 BAD_FORK_QUERY = "_is_in_bad_fork"

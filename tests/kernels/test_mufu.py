@@ -10,9 +10,9 @@ from fakelowp.arithmetic.formats import BF16
 from fakelowp.kernels import native, reference
 from fakelowp.kernels.formulas import Formula, Instruction
 
+from support.mufu import floats, in_turns, run
 from support.vectors import ROOT, needs_vectors
 
-KERNELS = {"native": native, "reference": reference}
 TRUE = {
     "ex2": np.exp2,
     "rcp": np.reciprocal,
@@ -23,15 +23,6 @@ TRUE = {
     "cos": lambda x: np.cos(2 * np.pi * x),
 }
 NAN = 0x7FFFFFFF
-
-
-def run(backend, table, op, x):
-    formula = Formula((Instruction("load", 0), Instruction("mufu", table.function(op), (0,))), (1,))
-    return KERNELS[backend].evaluate(formula, [x])[0]
-
-
-def floats(bits):
-    return np.asarray(bits, np.uint32).view(np.float32)
 
 
 def telling_inputs(rng):
@@ -46,7 +37,9 @@ def telling_inputs(rng):
 @pytest.mark.parametrize("table", ["synthetic_mufu", "real_mufu"])
 def test_native_equals_reference(request, isa, rng, table, op):
     table, x = request.getfixturevalue(table), telling_inputs(rng)
-    found, wanted = (run(backend, table, op, x).view(np.uint32) for backend in KERNELS)
+    found, wanted = (
+        run(backend, table, op, x).view(np.uint32) for backend in ("native", "reference")
+    )
     np.testing.assert_array_equal(found, wanted)
 
 
@@ -89,14 +82,6 @@ def test_it_joins_other_instructions(synthetic_mufu, rng, shape):
 def measured(name):
     with (ROOT / "mufu" / name).open() as file:
         return list(csv.DictReader(file, delimiter="\t"))
-
-
-def in_turns(radians):
-    """PTX multiplies by 1 / 2π, toward zero, before the instruction."""
-    with np.errstate(invalid="ignore"):
-        exact = radians.astype(np.float64) * floats(0x3E22F983)
-    nearest = exact.astype(np.float32)
-    return floats(nearest.view(np.uint32) - (np.abs(nearest) > np.abs(exact)))
 
 
 @needs_vectors

@@ -93,6 +93,8 @@ class Run {
     constexpr Index kRows = 21, kLength = 51, kSize = kRows * kLength;
     const Floats a = values(kSize, range), b = values(kSize, kOrdinary);
     Floats out(kSize);
+    std::vector<MufuRow> mufu_rows;  // Of no function, but of the sizes that real ones have.
+    for (int i = 0; i < 128; ++i) mufu_rows.push_back({(1 << 25) + 250007 * i, 1000003 * (i + 1)});
     for (const Narrowing& to : kFormats) {
       const MapCall map{a.data(), b.data(), out.data(), flat(kSize), to, to};
       // Values 2 and 3 are `a` and `b`, rounded. The last of `body` is rounded into `out`.
@@ -117,6 +119,11 @@ class Run {
       }
       for (int op = 0; op <= static_cast<int>(Binary::pow); ++op) {
         evaluate({{Opcode::binary, op, {2, 3}}}), note(named("binary", op), out);
+      }
+      for (int op = 0; op <= static_cast<int>(Mufu::cos); ++op) {
+        Instruction mufu{Opcode::mufu, op, {2}};
+        mufu.mufu_rows = mufu_rows.data();
+        evaluate({mufu}), note(named("mufu", op), out);
       }
       k_.multiply_add(b.data(), map), note("multiply_add", out);
       for (int op = 0; op <= static_cast<int>(Reduction::min); ++op) {

@@ -9,6 +9,8 @@ import pytest
 
 from fakelowp.arithmetic.devices.mufu import files
 from fakelowp.arithmetic.devices.mufu.table import QUADRATICS, MufuTable, true_values
+from fakelowp.kernels import get_kernels
+from fakelowp.kernels.formulas import Formula, Instruction
 
 from support.vectors import ROOT
 
@@ -29,6 +31,28 @@ def synthetic_table():
         c2 = np.rint((rest - c1 * linear) @ np.linalg.pinv([square]))
         rows[op] = np.hstack([c0, c1, c2]).astype(int).tolist()
     return MufuTable(rows)
+
+
+def run(backend, table, op, x):
+    formula = Formula((Instruction("load", 0), Instruction("mufu", table.function(op), (0,))), (1,))
+    return get_kernels(backend).evaluate(formula, [x])[0]
+
+
+def floats(bits):
+    return np.asarray(bits, np.uint32).view(np.float32)
+
+
+def in_turns(radians):
+    """PTX multiplies by 1 / 2π, toward zero, before the instruction."""
+    with np.errstate(invalid="ignore"):
+        exact = radians.astype(np.float64) * floats(0x3E22F983)
+    nearest = exact.astype(np.float32)
+    return floats(nearest.view(np.uint32) - (np.abs(nearest) > np.abs(exact)))
+
+
+def simulated_unit(table):
+    """The PTX instructions of a GPU that has this table."""
+    return lambda op, x: run("native", table, op, in_turns(x) if op == "sin" else x)
 
 
 @pytest.fixture(scope="session")
@@ -56,6 +80,14 @@ def real_mufu(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_users_table(monkeypatch, tmp_path_factory):
-    """A test sees only the table that it asks for, and never writes to the user's cache."""
+    """A test sees only the table that it asks for. One that writes the cache takes `mufu_cache`."""
     monkeypatch.delenv(files.VARIABLE, raising=False)
     monkeypatch.setattr(files, "cache_path", lambda: tmp_path_factory.getbasetemp() / "no.json")
+
+
+@pytest.fixture
+def mufu_cache(monkeypatch, tmp_path):
+    """The path of an empty cache, in a folder that does not exist yet."""
+    path = tmp_path / "cache" / "mufu.json"
+    monkeypatch.setattr(files, "cache_path", lambda: path)
+    return path

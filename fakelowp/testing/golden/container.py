@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +17,7 @@ from fakelowp.errors import FakelowpError
 
 SUFFIX = ".golden"
 FORMAT_VERSION = 1
+RECORDING_VERSION, RECORDING_KIND = 2, "capture"
 MAX_MANIFEST_BYTES = 1 << 22
 MAX_PAYLOAD_BYTES = 1 << 31
 
@@ -36,6 +38,17 @@ class GoldenFileError(FakelowpError, ValueError):
     """A file that is not a whole golden file which this release can read."""
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in reading the file becomes a `GoldenFileError` that names it."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise GoldenFileError(f"{path}: its manifest is damaged ({error!r})") from None
+    except ValueError as error:
+        raise GoldenFileError(f"{path}: {error}") from None
+
+
 def looks_golden(path: Path) -> bool:
     with path.open("rb") as file:
         return path.suffix == SUFFIX or file.read(len(_MAGIC)) == _MAGIC
@@ -43,6 +56,11 @@ def looks_golden(path: Path) -> bool:
 
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def _version_of(manifest: Mapping[str, Any]) -> int:
+    """Only a device's recording needs version 2, so older releases can read the other kinds."""
+    return RECORDING_VERSION if manifest.get("kind") == RECORDING_KIND else FORMAT_VERSION
 
 
 def encode(fields: Mapping[str, Any], sections: Sections) -> bytes:
@@ -59,7 +77,7 @@ def encode(fields: Mapping[str, Any], sections: Sections) -> bytes:
     payload = b"".join(parts)
     manifest = {
         **fields,
-        "format_version": FORMAT_VERSION,
+        "format_version": _version_of(fields),
         "arrays": entries,
         "payload_sha256": _checksum(payload),
     }
@@ -80,7 +98,7 @@ def _check_sizes(manifest: int, payload: int) -> None:
 def decode(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Array]]]:
     """Reads no more than the manifest before the sizes in it have been checked."""
     with path.open("rb") as file:
-        manifest = _read_manifest(file)
+        manifest = read_manifest(file)
         layout = [(entry, *_dtype_and_size(entry)) for entry in manifest["arrays"]]
         size = sum(size for _, _, size in layout)
         _check_sizes(0, size)
@@ -100,7 +118,7 @@ def decode(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Array]]]:
     return manifest, sections
 
 
-def _read_manifest(file: BinaryIO) -> dict[str, Any]:
+def read_manifest(file: BinaryIO) -> dict[str, Any]:
     if file.read(len(_MAGIC)) != _MAGIC:
         raise GoldenFileError("it is not a golden file, or its line ends were converted")
     line = file.readline(MAX_MANIFEST_BYTES + 1)
@@ -110,10 +128,10 @@ def _read_manifest(file: BinaryIO) -> dict[str, Any]:
     except (ValueError, RecursionError):
         raise GoldenFileError("it is truncated or altered: its manifest is not JSON") from None
     # Before the checksum, which a later version may compute differently.
-    if (version := manifest["format_version"]) != FORMAT_VERSION:
+    if (version := manifest["format_version"]) != _version_of(manifest):
         raise GoldenFileError(
-            f"it has format version {version!r}, and this release reads {FORMAT_VERSION};"
-            " upgrade fakelowp"
+            f"it has format version {version!r}, and this release reads {_version_of(manifest)}"
+            " for its kind; upgrade fakelowp"
         )
     if file.read(_CHECKSUM_LINE) != f"{_checksum(line)}\n".encode():
         raise GoldenFileError(

@@ -102,8 +102,12 @@ class Golden:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Golden":
-        try:
+        with container.naming(Path(path)):
             manifest, arrays = container.decode(Path(path))
+            if manifest["kind"] == container.RECORDING_KIND:
+                raise ValueError(
+                    "it is a device's recording, not one case; `fakelowp golden check` replays it"
+                )
             profile = manifest["profile"] and profile_from_toml(manifest["profile"])
             if manifest["kind"] not in ("onnx", "caffe2") or not arrays.get("output"):
                 raise ValueError("it has an unknown kind, or no outputs")
@@ -116,12 +120,6 @@ class Golden:
                 manifest["kind"],
                 settings,
             )
-        except (KeyError, TypeError, AttributeError) as error:
-            raise container.GoldenFileError(
-                f"{path}: its manifest is damaged ({error!r})"
-            ) from None
-        except ValueError as error:
-            raise container.GoldenFileError(f"{path}: {error}") from None
 
     def to_bytes(self) -> bytes:
         # Rewording a profile's evidence must not change anybody's files.

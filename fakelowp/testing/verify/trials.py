@@ -12,6 +12,7 @@ from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import in_float32
 from fakelowp.arithmetic.formats import Format, is_float
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.errors import MufuTableError
 from fakelowp.graph.backends import Backend, get_backend, ignores_profile
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.model_files import ModelLike
@@ -89,7 +90,7 @@ class Trial:
         check_comparable(map(name_of, self.model.graph.outputs), expected)
         try:
             runs = list(self._runs(checked_feeds(self.inputs, feeds)))
-        except (ImportError, MemoryError):
+        except (ImportError, MemoryError, MufuTableError):
             raise
         except Exception as error:
             return Outcome(

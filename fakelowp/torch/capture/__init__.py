@@ -1,0 +1,1 @@
+"""Records what a PyTorch device computes, for `fakelowp capture`."""
