@@ -108,7 +108,7 @@ def random_block(seed=0):
     weights["gain"] += 1
     model = onnx.parser.parse_model(BLOCK)
     model.graph.initializer.extend(onnx.numpy_helper.from_array(w, n) for n, w in weights.items())
-    return model, weights, rng.standard_normal((1, TOKENS, WIDTH), np.float32)
+    return model, weights, 2 + rng.standard_normal((1, TOKENS, WIDTH), np.float32)
 
 
 def main():

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.devices import torch_cuda
-from fakelowp.arithmetic.devices.evidence import BY_OPERATOR
+from fakelowp.arithmetic.devices.evidence import BY_OPERATOR, Evidence
 from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
 from fakelowp.arithmetic.orders import WITHOUT_DRIFT
@@ -95,6 +95,11 @@ PROFILES["x86-avx2"] = replace(
     integer_unit="saturating_pairs",
     evidence="Integer products equal onnxruntime's MatMulInteger on a CPU without VNNI;"
     " the rest is a definition.",
+)
+
+BY_OPERATOR["x86-avx2"] = (
+    Evidence(("integer products",), "measured", "against onnxruntime on a CPU without VNNI"),
+    Evidence(("*",), "definition"),
 )
 
 for _name, _gpu in torch_cuda.TORCH_GPUS.items():

@@ -85,6 +85,8 @@ class Table:
             raise ValueError("values are given, so leave out entries and of")
         if not 2 <= self.size <= _MOST_ENTRIES:
             raise ValueError(f"entries, or the number of values, must be from 2 to {_MOST_ENTRIES}")
+        if not self.size / FP32.max < self.high - self.low <= FP32.max:
+            raise ValueError("low and high are too close, or too far apart, for float32")
 
     def _check_codes(self) -> None:
         if self.key not in (FP16, BF16):

@@ -64,10 +64,12 @@ def profile_to_toml(profile: Profile, explained: bool = False) -> str:
 
 
 def _table(record: Any) -> dict[str, Any]:
-    table = {"family": FAMILY_NAMES[type(record)]} if type(record) in FAMILY_NAMES else {}
+    table: dict[str, Any] = (
+        {"family": FAMILY_NAMES[type(record)]} if type(record) in FAMILY_NAMES else {}
+    )
     if type(record) in KIND_NAMES:
         table["kind"] = KIND_NAMES[type(record)]
-    for field in sorted(dataclasses.fields(record), key=lambda field: field.kw_only):
+    for field in sorted(dataclasses.fields(record), key=lambda field: bool(field.kw_only)):
         if (value := getattr(record, field.name)) == field.default:
             continue
         if field.name == "functions":

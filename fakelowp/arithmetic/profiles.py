@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from itertools import dropwhile
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -399,7 +399,8 @@ class Profile:
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
 
 
-class _BySizes(NamedTuple):
+@dataclass(frozen=True)
+class _BySizes:
     """Unlike a closure, it is equal to another for the same arithmetic."""
 
     profile: Profile

@@ -78,6 +78,10 @@ class NodeLabels(NamedTuple):
         return _with_parents(self.module) if self.module else []
 
 
+def layout_of(a_is_transposed: object, b_is_transposed: object) -> str:
+    return "".join("t" if is_so else "n" for is_so in (a_is_transposed, b_is_transposed))
+
+
 def _with_parents(path: str) -> list[str]:
     parts = path.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]

@@ -75,9 +75,28 @@ def test_where_the_bias_enters():
 
 
 def test_the_list_of_profiles_has_both_kinds(cli):
-    declared, casting = (part.split() for part in cli("profiles")[1].split("cast to a format"))
+    lines = {line.split()[0]: line.split()[1:] for line in cli("profiles")[1].splitlines() if line}
+    casting = [word for words in lines.values() for word in words]
     for name, profile in PROFILES.items():
-        assert name in (declared if profile.dtypes == "declared" else casting)
+        assert name in (lines if profile.dtypes == "declared" else casting)
+    assert lines["v100"] == ["measured", "units", "v100-fp16"]
+    assert lines["t4"][0] == "MMA-Sim"
+    assert lines["torch-h100"] == ["interpreted"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("h100", ["products in e4m3", "measured", "definition"]),
+        ("mi100-fp16", ["MMA-Sim", "emulator"]),
+        ("torch-h100", ["Softmax", "interpreted", "undescribed"]),
+    ],
+)
+def test_evidence_is_given_by_operator(name, words, cli):
+    status, text, _ = cli("profiles", name, "--evidence")
+    assert status == 0
+    assert [word for word in words if word not in text] == []
+    assert ("measured:" in text) == (name == "h100")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 from spec.arithmetic import ARITHMETICS
 from spec.checking import disagreements
 
-from fakelowp.ops.core import long_sums
+from fakelowp.ops.core import functions, long_sums
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.custom import operators
@@ -27,7 +27,13 @@ from fakelowp.ops.standard import (
 )
 from fakelowp.ops.standard.images import interpolation, pooling, resizing, sampling
 from fakelowp.ops.standard.movement import scatter, shapes
-from fakelowp.ops.standard.products import attention, convolution, einsum, transposed_convolution
+from fakelowp.ops.standard.products import (
+    attention,
+    attention_inputs,
+    convolution,
+    einsum,
+    transposed_convolution,
+)
 
 
 class Fault(NamedTuple):
@@ -46,23 +52,23 @@ FAULTS = [
     Fault(
         "Attention",
         "the mask is not rounded",
-        attention._added_mask,
-        "ctx.store(mask.astype(np.float32))",
+        attention_inputs._added_mask,
+        "ctx.load(mask.astype(np.float32))",
         "mask.astype(np.float32)",
     ),
     Fault(
         "Attention",
         "the scores are rounded",
-        attention.attention,
-        "ctx.float32(products)",
-        "ctx.read(products)",
+        attention._Tiles._scores,
+        "ctx.float32(ctx.matmul(",
+        "ctx.read(ctx.matmul(",
     ),
     Fault(
         "Attention",
         "the probabilities pass through storage",
-        attention.attention,
+        attention._Tiles.whole_rows,
         "weights.values",
-        "ctx.write(weights)",
+        "self._ctx.write(weights)",
     ),
     Fault(
         "RotaryEmbedding",
@@ -96,7 +102,7 @@ FAULTS = [
         "ScatterElements",
         "each update is rounded",
         scatter._scatter,
-        "_combine(reduction, y, places, ctx.store(updates) if floats else updates)",
+        "_combine(reduction, y, places, ctx.load(updates) if floats else updates)",
         "for i in range(len(places)): "
         "_combine(reduction, y := ctx.store(y), places[[i]], ctx.store(updates[[i]]))",
     ),
@@ -104,7 +110,7 @@ FAULTS = [
         "ScatterND",
         "the updates are not rounded",
         scatter._scatter,
-        "ctx.store(updates)",
+        "ctx.load(updates)",
         "updates",
     ),
     Fault(
@@ -145,7 +151,7 @@ FAULTS = [
     ),
     Fault("CumSum", "it starts from -0", reductions.cumulative_sum, "sums += 0", "pass"),
     Fault(
-        "ArgMax", "the input is not rounded", reductions._position_of, "ctx.store_if_float(x)", "x"
+        "ArgMax", "the input is not rounded", reductions._position_of, "ctx.load_if_float(x)", "x"
     ),
     Fault(
         "QuantizeLinear",
@@ -194,15 +200,15 @@ FAULTS = [
     Fault(
         "ReduceSum",
         "the terms are added backwards",
-        Term.reduce,
+        Term._reduced,
         "(self.ctx.kernels, lines,",
         "(self.ctx.kernels, lines[:, ::-1].copy(),",
     ),
     Fault(
         "ReduceSum",
         "the terms of a row are added backwards",
-        Term.reduce,
-        "fold, shape, [self])",
+        Term._along_rows,
+        "fold, shape, operands)",
         "fold, shape, [Term.of(self.ctx, self.values[..., ::-1])])",
     ),
     Fault(
@@ -215,9 +221,9 @@ FAULTS = [
     Fault(
         "Softmax",
         "its sum is never blocked",
-        Term.reduce,
-        '"reduce", fold,',
-        '"reduce", Fold(op),',
+        Term._along_rows,
+        '"reduce", fold, shape',
+        '"reduce", Fold(fold.op), shape',
     ),
     Fault(
         "AveragePool",
@@ -257,7 +263,7 @@ FAULTS = [
         "w",
     ),
     Fault(
-        "Gelu", "the cube is two float32 products", activations.gelu, "v.power(3)", "(v * v * v)"
+        "Gelu", "the cube is two float32 products", functions._composed, "x.power(3)", "(x * x * x)"
     ),
     Fault(
         "Elu",
@@ -276,14 +282,14 @@ FAULTS = [
     Fault(
         "LogSoftmax",
         "log stands for log1p",
-        activations._log_softmax,
-        'ties).apply("log1p")',
-        'ties + 1).apply("log")',
+        activations.log_softmax,
+        '- 1)).apply("log1p")',
+        ')).apply("log")',
     ),
     Fault(
         "LayerNormalization",
         "the variance takes one pass",
-        normalization.standardize,
+        normalization.moments,
         "(centred * centred).mean(axes)",
         "(x * x).mean(axes) - mean * mean",
     ),
@@ -291,15 +297,15 @@ FAULTS = [
         "LayerNorm",
         "it multiplies by the reciprocal",
         operators.layer_norm,
-        "/ deviation",
-        "* (1 / deviation)",
+        ".divided_by(deviation)",
+        " * (1 / deviation)",
     ),
     Fault(
         "Mean",
         "it multiplies by the reciprocal",
         elementwise.mean,
-        "/ len(inputs)",
-        "* (1 / len(inputs))",
+        ".divided_by(len(inputs))",
+        " * (1 / len(inputs))",
     ),
     Fault(
         "Dropout",

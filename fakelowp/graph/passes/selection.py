@@ -20,6 +20,7 @@ from fakelowp.arithmetic.selectors import (
     Select,
     Selectors,
     get_selects,
+    layout_of,
 )
 from fakelowp.errors import ModelError
 from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
@@ -44,8 +45,7 @@ def labels_of(node: ir.Node) -> NodeLabels:
     labels = labels_from(node.op_type, node.name or "", node.metadata_props)
     if node.op_type not in ("MatMul", "Gemm") or labels.layout:
         return labels
-    letters = ("t" if node.attributes.get_int(f"trans{side}") else "n" for side in "AB")
-    return labels._replace(layout="".join(letters))
+    return labels._replace(layout=layout_of(*map(node.attributes.get_int, ("transA", "transB"))))
 
 
 def labels_from(op_type: str, name: str, metadata: Mapping[str, str]) -> NodeLabels:

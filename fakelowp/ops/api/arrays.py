@@ -12,7 +12,7 @@ from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.selectors import NodeLabels
 
-_MATMUL = NodeLabels("MatMul")
+_MATMUL = NodeLabels("MatMul", layout="nn")
 _FLOAT32 = np.dtype(np.float32)
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 _NOT_IN_NUMPY = {
@@ -78,12 +78,14 @@ def to_declared(x: ArrayLike, name: str, profile: Profile) -> Array:
     return given if given.dtype in HALF_DTYPES else floats.astype(np.float32, copy=False)
 
 
-def product_numerics(profile: Profile, a: ArrayLike, b: ArrayLike) -> Numerics:
+def product_numerics(
+    profile: Profile, a: ArrayLike, b: ArrayLike, labels: NodeLabels = _MATMUL
+) -> Numerics:
     """The arithmetic of `a @ b`. The product of two 8-bit arrays is float32."""
     if profile.dtypes != "declared":
-        return profile.resolve(_MATMUL)
+        return profile.resolve(labels)
     dtypes = [to_numpy(a, "a").dtype, to_numpy(b, "b").dtype]
-    numerics = profile.resolve(_MATMUL, dtypes)
+    numerics = profile.resolve(labels, dtypes)
     return numerics.in_float32() if numerics.storage.format.bits <= 8 else numerics
 
 

@@ -10,10 +10,25 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profil
 from fakelowp.arithmetic.conversions import ROUNDINGS, Conversion, Rounding
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.formats import FormatLike, get_format
+from fakelowp.arithmetic.selectors import NodeLabels, layout_of
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.ops.api.arrays import is_tensor, like, product_numerics, to_floats, to_numpy
+from fakelowp.ops.api.arrays import (
+    is_tensor,
+    like,
+    product_numerics,
+    to_declared,
+    to_floats,
+    to_numpy,
+)
 from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.implementations import find_implementation
+
+_MATMULS = {
+    (a, b): NodeLabels("MatMul", layout=layout_of(a, b))
+    for a in (False, True)
+    for b in (False, True)
+}
 
 
 @ieee_defaults
@@ -83,7 +98,12 @@ def matmul(
     """
     kernels, profile = get_kernels(backend), get_profile(profile)
     left, right = to_floats(a, "a"), to_floats(b, "b")
-    ctx = Context(kernels, product_numerics(profile, a, b))
+    labels = _MATMULS[bool(trans_a), bool(trans_b)]
+    ctx = Context(kernels, product_numerics(profile, a, b, labels), labels)
     left = left.mT if trans_a and left.ndim > 1 else left
     right = right.mT if trans_b and right.ndim > 1 else right
-    return like(ctx.matmul(left, right), a, b)
+    y: Array = NotImplemented
+    if own := find_implementation(ctx.numerics, "MatMul"):
+        dtypes = to_declared(a, "a", profile).dtype, to_declared(b, "b", profile).dtype
+        y = own.function(ctx._replace(dtypes=dtypes), left, right)
+    return like(ctx.matmul(left, right) if y is NotImplemented else y, a, b)

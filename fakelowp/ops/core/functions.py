@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.functions import CONSTANTS, Function, Steps, Table, rounding_in
-from fakelowp.arithmetic.numerics import Numerics
-from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.implementations import registered_function
 
 if TYPE_CHECKING:
+    from fakelowp.ops.core.context import Context
     from fakelowp.ops.core.formulas import Term
 
 _Functions: TypeAlias = Mapping[Any, Function]
@@ -23,38 +23,42 @@ _Call: TypeAlias = Callable[[str, "Term"], "Term"]
 _SQRT_2_OVER_PI, _SQRT_HALF = np.sqrt([2 / np.pi, 0.5]).tolist()
 _GELU_CUBIC = 0.044715
 _TABLES_KEPT = 64
+_FLOAT32 = PROFILES["fp32"].resolve()
 
-# Unless a profile defines these itself, they are made of its other functions.
-_COMPOSITES: dict[str, Callable[["Term", _Call], "Term"]] = {
-    "exp2": lambda x, call: x.ctx.float32(2).power(x),
-    "reciprocal": lambda x, call: 1 / x,
-    "rsqrt": lambda x, call: call("reciprocal", call("sqrt", x)),
-    "silu": lambda x, call: x * call("sigmoid", x),
-    "gelu": lambda x, call: 0.5 * x * (1 + call("erf", x * _SQRT_HALF)),
-    "gelu_tanh": lambda x, call: (
-        0.5 * x * (1 + call("tanh", _SQRT_2_OVER_PI * (x + _GELU_CUBIC * x.power(3))))
-    ),
-}
+
+def _composed(name: str, x: "Term", call: _Call) -> "Term":
+    """Unless a profile defines these itself, they are made of its other functions."""
+    match name:
+        case "exp2":
+            return x.ctx.float32(2).power(x)
+        case "reciprocal":
+            return 1 / x
+        case "rsqrt":
+            return call("reciprocal", call("sqrt", x))
+        case "silu":
+            return x * call("sigmoid", x)
+        case "gelu":
+            return 0.5 * x * (1 + call("erf", x * _SQRT_HALF))
+        case "gelu_tanh":
+            return 0.5 * x * (1 + call("tanh", _SQRT_2_OVER_PI * (x + _GELU_CUBIC * x.power(3))))
+    return x.primitive(name)  # type: ignore[arg-type]
 
 
 def applied(functions: _Functions, name: str, x: "Term") -> "Term":
     """Within its own definition a function's name means the accurate one, so none can recur."""
-    definition = functions.get(name)
-    if definition is None and name not in _COMPOSITES:
-        return x.primitive(name)  # type: ignore[arg-type]
     call = partial(applied, {other: f for other, f in functions.items() if other != name})
-    match definition:
+    match definition := functions.get(name):
         case Table():
             return _looked_up(definition, name, x)
         case Steps():
             return _by_steps(definition, name, x, call)
         case str():
             return registered_function(definition)(x)
-    return _COMPOSITES[name](x, call)
+    return _composed(name, x, call)
 
 
 def _looked_up(table: Table, name: str, x: "Term") -> "Term":
-    values = _values(table, table.of or name, x.ctx.kernels)
+    values = _values(table, table.of or name, type(x.ctx)(x.ctx.kernels, _FLOAT32))
     if table.key or table.low is None or table.high is None:
         return x.look_up_code(table.key, values)
 
@@ -73,16 +77,12 @@ def _looked_up(table: Table, name: str, x: "Term") -> "Term":
 
 
 @lru_cache(maxsize=_TABLES_KEPT)
-def _values(table: Table, name: str, kernels: Kernels) -> bytes:
-    from fakelowp.arithmetic.catalog import PROFILES
-    from fakelowp.ops.core.context import Context
-
+def _values(table: Table, name: str, ctx: "Context") -> bytes:
     to = Conversion(table.format)
     if table.values or table.low is None or table.high is None:
-        return kernels.round(np.array(table.values), to).tobytes()
-    numerics: Numerics = PROFILES["fp32"].resolve()
+        return ctx.kernels.round(np.array(table.values), to).tobytes()
     spacing = (table.high - table.low) / (table.size - 1)
-    points = Context(kernels, numerics).float32(table.low + spacing * np.arange(table.size))
+    points = ctx.float32(table.low + spacing * np.arange(table.size))
     return points.accurate(name).convert(to).tobytes()  # type: ignore[arg-type]
 
 

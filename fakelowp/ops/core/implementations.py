@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from fakelowp._messages import listing, unknown
 from fakelowp.arithmetic.formats import Format, FormatLike, get_format
+from fakelowp.arithmetic.functions import ACCURATE
 from fakelowp.arithmetic.numerics import GENERAL, Numerics
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.rules import Rule
 from fakelowp.errors import ProfileError, UnknownNameError, Unsupported
 from fakelowp.ops.core.registry import DOMAIN, REGISTERED, Operator
 
@@ -71,6 +73,8 @@ class _Device:
 
 _devices: dict[str, _Device] = {}
 _functions: dict[str, Callable[["Term"], "Term"]] = {}
+# A set has its name while its module is still being imported, perhaps by another thread.
+_imported: set[str] = set()
 
 
 def _device(name: str) -> _Device:
@@ -154,17 +158,13 @@ def _found(kind: str, name: str, registered: Mapping[str, Any]) -> Any:
         for entry_point in entry_points(group=ENTRY_POINTS, name=package):
             entry_point.load()
     if name not in registered:
-        known = sorted({*registered, *(["general", "nnpi"] if registered is _devices else [])})
+        known = sorted({*registered, *([GENERAL, *_BUILT_IN] if kind == "operators" else [])})
         raise UnknownNameError(
             f"the profile names the {kind} {name!r}, which nothing has registered. Import the"
             f" module that does, or install a package with the entry point {package!r} in the"
             f" group {ENTRY_POINTS}. Known so far: {listing(known)}"
         )
     return registered[name]
-
-
-# A set has its name while its module is still being imported, perhaps by another thread.
-_imported: set[str] = set()
 
 
 def registered_function(name: str) -> Callable[["Term"], "Term"]:
@@ -193,11 +193,12 @@ def implementation_of(numerics: Numerics, operator: Operator) -> Implementation 
 
 def check_names(profile: Profile) -> None:
     """So that a mistake shows at once, whichever operators a model has."""
-    for source in profile, *profile.rules:
+    sources: list[Profile | Rule] = [profile, *profile.rules]
+    for source in sources:
         if source.operators and source.operators.lower() != GENERAL:
             _device_named(source.operators)
         for _, definition in source.functions or ():
-            if isinstance(definition, str) and definition != "accurate":
+            if isinstance(definition, str) and definition != ACCURATE:
                 registered_function(definition)
     if profile.operators != GENERAL:
         needed = _device_named(profile.operators).storage
