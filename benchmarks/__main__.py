@@ -6,7 +6,7 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fakelowp as fl
-from benchmarks import arithmetic, eager, matrix_units, models, nnpi, nodes, overhead, scans
+from benchmarks import arithmetic, eager, matrix_units, models, nnpi, nodes, orders, overhead, scans
 from benchmarks.harness import Race, measure
 from fakelowp import _native
 
@@ -18,6 +18,7 @@ SUITES = {
     "threads": arithmetic.threads,
     "nnpi": nnpi.races,
     "units": matrix_units.races,
+    "orders": orders.races,
     "nodes": nodes.races,
     "scans": scans.races,
     "models": models.races,

@@ -9,7 +9,6 @@ namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
 constexpr Index kTasksPerThread = 2;
-constexpr Index kTallestInSteps = 8 * kBlockRows;  // So that the partial sums stay in cache.
 
 struct Range {
   Index begin;
@@ -244,7 +243,8 @@ void dot(const DotCall& call) {
 
   // Strips of equal width; rows are split only to occupy threads, as each part packs B again.
   // Weights that are read in place need no room, and wider strips prepare A less often.
-  const Index widest = kBlockColumns * (reads_packed(call) && num_threads() == 1 ? 8 : 1);
+  const Index stretch = call.sum_steps && call.rows > kTileRows ? 4 : 8;
+  const Index widest = kBlockColumns * (reads_packed(call) && num_threads() == 1 ? stretch : 1);
   const Index width =
       round_up(ceil_div(call.columns, ceil_div(call.columns, widest)),
                std::holds_alternative<Chain>(call.unit) ? kPanelColumns : kStripColumns);
@@ -253,7 +253,8 @@ void dot(const DotCall& call) {
   const Index wanted_tasks = num_threads() == 1 ? 1 : num_threads() * kTasksPerThread;
   const Index wanted_height = ceil_div(call.rows, ceil_div(wanted_tasks, items * strips));
   const Index least_height = kProductsPerTask / (depth * width);
-  const Index tallest = call.sum_steps ? kTallestInSteps : call.rows;
+  // Partial sums have to stay in cache, but each band copies B again unless that is read in place.
+  const Index tallest = !call.sum_steps ? call.rows : kBlockRows * (reads_packed(call) ? 1 : 4);
   const Index height =
       round_up(std::min(std::max(wanted_height, least_height), tallest), kBlockRows);
   const Index bands = ceil_div(call.rows, height);

@@ -106,6 +106,7 @@ class Band {
       : call_(call),
         sum_(*call.sum_steps),
         ks_(ks),
+        jumps_(!std::is_sorted(ks.begin(), ks.end())),
         offsets_(call.batch.offsets(item)),
         rows_(rows),
         padded_(round_up(call.depth, kLanes)),
@@ -135,7 +136,7 @@ class Band {
   void run(Index column, Index end) {
     if (call_.packed && rows_ <= kMostLoneRows) {
       for (; column + kLoneVectors * kLanes <= end; column += kLoneVectors * kLanes) {
-        run_in_place(column);
+        jumps_ ? run_in_place<true>(column) : run_in_place<false>(column);
       }
     }
     for (; column < end; column += kPanelColumns) {
@@ -153,7 +154,8 @@ class Band {
     return {out_ + row * call_.columns + column, call_.columns, call_.columns - column};
   }
 
-  // The steps jump about in the weights, so the next panels are fetched meanwhile, in order.
+  // If the steps jump about in the weights, the next panels are fetched meanwhile, in order.
+  template <bool kJumps>
   void run_in_place(Index column) {
     const Index depth = call_.depth;
     const Index bytes = call_.packed->encoding == Encoding::float32 ? 4 : 2;
@@ -161,7 +163,7 @@ class Band {
                                 (column + kLoneVectors * kLanes) * depth * bytes;
     with_elements(*call_.packed, [&](auto element) {
       const auto fetch = [=](Index position, Index k, int j) {
-        if (j % 2 == 0) {
+        if (kJumps && j % 2 == 0) {
           const Index ahead = (position * kLoneVectors + j) * kLanes * bytes;
           __builtin_prefetch(reinterpret_cast<const char*>(next + ahead), 0, 2);
         }
@@ -196,6 +198,7 @@ class Band {
   const DotCall& call_;
   const SumSteps& sum_;
   const std::vector<Index>& ks_;
+  const bool jumps_;
   const Walk::Offsets offsets_;
   const Index rows_, padded_;
   const Narrower write_;

@@ -14,7 +14,6 @@ from fakelowp.arithmetic.functions import CONSTANTS, Function, Steps, Table, rou
 from fakelowp.ops.core.implementations import registered_function
 
 if TYPE_CHECKING:
-    from fakelowp.ops.core.context import Context
     from fakelowp.ops.core.formulas import Term
 
 _Functions: TypeAlias = Mapping[Any, Function]
@@ -77,7 +76,7 @@ def _looked_up(table: Table, name: str, x: "Term") -> "Term":
 
 
 @lru_cache(maxsize=_TABLES_KEPT)
-def _values(table: Table, name: str, ctx: "Context") -> bytes:
+def _values(table: Table, name: str, ctx: Any) -> bytes:
     to = Conversion(table.format)
     if table.values or table.low is None or table.high is None:
         return ctx.kernels.round(np.array(table.values), to).tobytes()
