@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fakelowp.arithmetic.devices.mufu.files import table_source
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.errors import NodeTypeError
 from fakelowp.graph.runtime.program import Program, Step, Values
@@ -47,7 +48,7 @@ class PlannedProgram(Program[Step]):
     ) -> list[Any]:
         if execute:
             return super().views(feeds, execute)
-        key = instruction_set(), *feeds, *map(_layout, feeds.values())
+        key = instruction_set(), table_source(), *feeds, *map(_layout, feeds.values())
         if replay := self._replays.get(key):
             try:
                 return replay(feeds)

@@ -32,6 +32,11 @@ def table_path() -> Path:
     return Path(os.environ[VARIABLE]) if os.environ.get(VARIABLE) else cache_path()
 
 
+def table_source() -> object:
+    """A key for whatever has the table built in. It is quick, as it does not look at the file."""
+    return _given.get() or os.environ.get(VARIABLE)
+
+
 def current_table() -> MufuTable:
     """Every call looks at the variable and at the file again, but reads it only if it changed."""
     if (given := _given.get()) is not None:
