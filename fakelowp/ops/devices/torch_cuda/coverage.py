@@ -34,6 +34,7 @@ _DESCRIBED_ATEN = {
     "glu", "hardsigmoid", "hardswish", "leaky_relu", "linalg_vector_norm", "log", "mean", "mish",
     "mm", "mul", "mv", "native_layer_norm", "pow", "reciprocal", "remainder", "rms_norm", "rsqrt",
     "rsub", "sigmoid", "silu", "sin", "softplus", "sqrt", "sub", "sum", "tanh",
+    "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
 }  # fmt: skip
 # Their lowerings multiply only for a scale, which their kernels apply in another way.
 _UNLESS_SCALED = {"addmv", "baddbmm", "elu"}
@@ -80,6 +81,13 @@ def cuda_kernel(op_type: str, takes_packed: bool = False) -> Callable[[_Function
         return function
 
     return register
+
+
+@cuda_kernel("Resize")
+def _check_resize(ctx: Context, *inputs: Any, **attributes: Any) -> Any:
+    if attributes["mode"] != "nearest":
+        note_unknown_kernel(ctx)
+    return NotImplemented
 
 
 def _check_other_operator(ctx: Context) -> None:

@@ -19,6 +19,7 @@ from fakelowp.ops.devices.torch_cuda.coverage import aten_name, cuda_kernel, not
 from fakelowp.ops.devices.torch_cuda.functions.logarithms import power
 
 _SIXTH = np.float32(1 / 6).item()
+_CLAMPS = "clamp", "clamp_max", "clamp_min", "hardtanh"
 _POWERS_WITH_KERNELS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
@@ -110,10 +111,29 @@ def _raised_to_number(base: Term, number: float, to: Conversion) -> Term:
     return products[exponent] if exponent in products else power(base, ctx.float32(exponent))
 
 
-@cuda_kernel("Relu")
-def relu(ctx: Context, x: Array) -> Any:
-    """-0 becomes +0."""
-    return ctx.write(ctx.read(x).maximum(0)) if _are_float32(x) else NotImplemented
+def _clamped(ctx: Context, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
+    """A value that equals a limit stays as it is, so -0 passes a limit of +0."""
+    if aten_name(ctx) not in _CLAMPS or ctx.node.aten.endswith("Tensor") or not _are_float32(x):
+        return NotImplemented
+    y = ctx.read(x)
+    if low is not None:
+        y = y.where(y.equals(limit := ctx.read(low)), y.maximum(limit))
+    if high is not None:
+        y = y.where(y.equals(limit := ctx.read(high)), y.minimum(limit))
+    return ctx.write(y)
+
+
+cuda_kernel("Clip")(_clamped)
+
+
+@cuda_kernel("Max")
+def at_least(ctx: Context, x: Array, *limits: Array) -> Any:
+    return _clamped(ctx, x, low=limits[0]) if len(limits) == 1 else NotImplemented
+
+
+@cuda_kernel("Min")
+def at_most(ctx: Context, x: Array, *limits: Array) -> Any:
+    return _clamped(ctx, x, high=limits[0]) if len(limits) == 1 else NotImplemented
 
 
 @cuda_kernel("Swish")

@@ -139,12 +139,15 @@ def layer_norm(
     kernel = _kernel_for(ctx, x, math.prod(x.shape[axes.start :]))
     mean, variance = _mean_and_variance(ctx, kernel, x, axes)
     inverse_deviation = (variance + epsilon).apply("rsqrt")
-    # The last multiplication is fused with the bias. Without a weight, that is another one.
-    factors = ctx.read(x) - mean, inverse_deviation
-    if not ctx.node.call.arguments or ctx.node.call.argument(_WEIGHT_ARGUMENT):
-        factors = factors[0] * factors[1], ctx.read(scale)
+    if (
+        ctx.node.call.arguments
+        and not ctx.node.call.argument(_WEIGHT_ARGUMENT)
+        and bias is not None
+    ):
+        note_unknown_kernel(ctx, " with a bias and no weight")
     no_bias = -0.0 if kernel is _VECTORIZED else 0.0
-    y = factors[0].fma(factors[1], no_bias if bias is None else ctx.read(bias))
+    standardized = (ctx.read(x) - mean) * inverse_deviation
+    y = standardized.fma(ctx.read(scale), no_bias if bias is None else ctx.read(bias))
     results = ctx.stored(y), ctx.stored_statistic(mean), ctx.stored_statistic(inverse_deviation)
     return tuple(evaluate(results[:outputs]))
 
