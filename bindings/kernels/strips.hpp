@@ -115,18 +115,29 @@ class StripSums {
 
   LiftedRow first_row() const { return first_; }
 
-  void read(const Block& strip) {
-    for (int row = 0; row < rows_; ++row) {
-      for (int j = 0; j < kStripVectors; ++j)
-        sums_[row][j] = j < vectors_of(strip) ? strip.load_sums(row, j) : F32{};
+  // A product whose k is cut into short pieces comes here often, so whole strips go directly.
+  FAKELOWP_INLINE void read(const Block& block, Index column) {
+    if (block.from_zero) {
+      std::memset(sums_, 0, rows_ * sizeof(StripRow));
+      return void(std::fill_n(lifted_, rows_, true));
+    }
+    if (block.columns - column < kStripColumns) return read_any(block.from(0, column));
+    const Index rows = rows_, stride = block.out_stride;
+    const float* out = block.out + column;
+    for (Index row = 0; row < rows; ++row, out += stride) {
+      for (int j = 0; j < kStripVectors; ++j) sums_[row][j] = load(out + j * kLanes);
       lift(row);
     }
   }
 
-  void write(const Block& strip) {
-    for (int row = 0; row < rows_; ++row) {
-      unlift(row);
-      strip.from(row, 0).store_tile(sums_[row], 1, vectors_of(strip));
+  FAKELOWP_INLINE void write(const Block& block, Index column) {
+    if (block.write || block.columns - column < kStripColumns)
+      return write_any(block.from(0, column));
+    const Index rows = rows_, stride = block.out_stride;
+    float* out = block.out + column;
+    for (Index row = 0; row < rows; ++row, out += stride) {
+      const float factor = lifted_[row] ? kDown : 1;
+      for (int j = 0; j < kStripVectors; ++j) store(out + j * kLanes, sums_[row][j] * factor);
     }
   }
 
@@ -156,6 +167,21 @@ class StripSums {
  private:
   static int vectors_of(const Block& strip) {
     return static_cast<int>(std::min<Index>(kStripVectors, ceil_div(strip.columns, kLanes)));
+  }
+
+  __attribute__((noinline)) void read_any(const Block& strip) {
+    for (int row = 0; row < rows_; ++row) {
+      for (int j = 0; j < kStripVectors; ++j)
+        sums_[row][j] = j < vectors_of(strip) ? strip.load_sums(row, j) : F32{};
+      lift(row);
+    }
+  }
+
+  __attribute__((noinline)) void write_any(const Block& strip) {
+    for (int row = 0; row < rows_; ++row) {
+      unlift(row);
+      strip.from(row, 0).store_tile(sums_[row], 1, vectors_of(strip));
+    }
   }
 
   void lift(Index row) {
@@ -244,9 +270,9 @@ void advance_by_strips(const DotCall& call, const Block& block) {
   StripSums<Step> sums(std::get<MatrixUnit>(call.unit), block);
   const auto each_strip = [&](auto add) {
     for (Index column = 0; column < block.columns; column += kStripColumns) {
-      sums.read(block.from(0, column));
+      sums.read(block, column);
       in_float_state(Step::kFloatState, [&] { add(Strip(call, block, column)); });
-      sums.write(block.from(0, column));
+      sums.write(block, column);
     }
   };
   if constexpr (Strip::kIsPacked) {

@@ -65,6 +65,16 @@ class Run {
     return std::string(name).append(" ").append(std::to_string(number));
   }
 
+  static Order in_lanes(Index count, Index run, const Narrowing& accumulator) {
+    const auto simple = [&](OrderKind kind) {
+      return std::make_shared<Order>(
+          Order{kind, accumulator, 1, 1, 1, Tail::dealt, false, {}, {}, {}, {}});
+    };
+    const auto chain = simple(OrderKind::chain), halves = simple(OrderKind::halves);
+    return {OrderKind::lanes, accumulator, count, run, count * run, Tail::after, false, {}, chain,
+            halves,           chain};
+  }
+
   static Walk flat(Index size) {
     Walk walk;
     walk.append({size, 1, 1});
@@ -114,10 +124,10 @@ class Run {
                               out.data()};
         k_.prepare({formula, {kRows, kLength}, {rows, rows, rows}, false})->run(data);
       };
-      for (int op = 0; op <= static_cast<int>(Unary::cos); ++op) {
+      for (int op = 0; op <= static_cast<int>(Unary::exponent); ++op) {
         evaluate({{Opcode::unary, op, {2}}}), note(named("unary", op), out);
       }
-      for (int op = 0; op <= static_cast<int>(Binary::pow); ++op) {
+      for (int op = 0; op <= static_cast<int>(Binary::scale); ++op) {
         evaluate({{Opcode::binary, op, {2, 3}}}), note(named("binary", op), out);
       }
       for (int op = 0; op <= static_cast<int>(Mufu::cos); ++op) {
@@ -133,6 +143,17 @@ class Run {
           note(named("reduce rows", op), out);
         }
       }
+      for (const Reduction op : {Reduction::sum, Reduction::dot, Reduction::running_squares}) {
+        Instruction sum{Opcode::reduce, static_cast<int>(op), {2}};
+        if (op == Reduction::dot) sum.operands.push_back(3);
+        sum.order = std::make_shared<Order>(in_lanes(5, 1, to));
+        evaluate({sum, {Opcode::binary, static_cast<int>(Binary::sub), {3, 4}}});
+        note(named("sum in lanes", static_cast<int>(op)), out);
+      }
+      Narrowing truncating = to;
+      truncating.mode = Rounding::toward_zero;
+      truncating.flush = Flush::keeping_sign;
+      evaluate({{Opcode::fma, 0, {2, 3, 1}, 0, truncating}}), note("fma, truncated", out);
       for (const Lines lines : {Lines{kRows, kLength, 1}, Lines{3, kLength, kRows / 3}}) {
         for (int op = 0; op <= static_cast<int>(Reduction::min); ++op) {
           Floats totals(kRows);
@@ -158,7 +179,9 @@ class Run {
       const Packed packed = k_.pack(plain, kDepth, kColumns, read);
       const MatrixUnit* const blocks = std::get_if<MatrixUnit>(&unit);
       const float* const scale = blocks && blocks->scale_block ? scales.data() : nullptr;
-      for (int layout = 0; layout < 3; ++layout) {
+      const SumSteps steps(in_lanes(3, blocks ? 16 : 1, kSingle), kDepth, true, sums);
+      for (int variant = 0; variant < (scale ? 3 : 6); ++variant) {
+        const int layout = variant % 3;
         Floats out = c;
         k_.dot({{a.data(), kDepth, 1},
                 layout ? plain : transposed,
@@ -175,7 +198,8 @@ class Run {
                 kSingle,
                 scale,
                 scale,
-                kRuns});
+                kRuns,
+                variant < 3 ? nullptr : &steps});
         note(name, out);
       }
     }
