@@ -88,3 +88,14 @@ def test_a_backend_that_returns_the_wrong_shape():
 
     first = fl.diff(mlp(), {"x": normal(3, 24)}, backend=Clipping()).findings[0]
     assert (first.cause, "the shape" in first.values) == ("mismatch", True)
+
+
+def test_a_pool_that_stalls_is_an_accumulation():
+    stalling = fl.Profile(
+        "p", "fp16", fl.Chain("fp16"), sums=fl.orders.Sequential(accumulator="fp16")
+    )
+    model = parse("(float[1, 1, 64, 64] x) => (y) { p = GlobalAveragePool(x) y = Mul(p, p) }")
+    (finding,) = fl.diff(
+        model, {"x": np.ones((1, 1, 64, 64), np.float32)}, profile=stalling
+    ).findings
+    assert (finding.node, finding.cause) == ("p", "accumulation")

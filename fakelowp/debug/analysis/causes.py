@@ -208,6 +208,8 @@ class CauseFinder:
                     self._suspect(stage, "underflow", f"an operand fades in {faded}; {detail}")
                 else:
                     self._suspect(stage, "accumulation", detail)
+            elif proper > _ORDINARY_STEPS * self._step(stage) and _sums_narrowly(stage):
+                self._suspect(stage, "accumulation", detail)
             elif self._cancels(stage, gaps, x, own):
                 self._suspect(stage, "cancellation", detail)
                 return own
@@ -231,6 +233,13 @@ def _rounded(x: Array, stage: Stage, value: ir.Value) -> Array:
     if not is_numeric(x) or x.dtype != np.float32:
         return x
     return native.round(x, Conversion(stage.format_of(value), stage.profile.saturate))
+
+
+def _sums_narrowly(stage: Stage) -> bool:
+    operator = operator_of(stage.node)
+    return (
+        operator is not None and operator.order != "none" and stage.numerics.sums.narrowest != FP32
+    )
 
 
 def _adds(node: ir.Node) -> bool:

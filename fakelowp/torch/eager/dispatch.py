@@ -20,6 +20,7 @@ from fakelowp.errors import Unsupported
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.undescribed import collecting_undescribed
 from fakelowp.torch import _private
 from fakelowp.torch._private import OpOverload, tree_leaves
 from fakelowp.torch.aten.decompositions import SPLITS
@@ -94,6 +95,14 @@ class Dispatcher:
             self.places.note_gradient()
         if self._casts_float32:
             args = saturating_fills(op, args, kwargs, self.emulation.profile)
+        if (
+            self._stores_otherwise
+            and op is torch.ops.aten.copy_.default
+            and args[0].dtype in HALVES
+        ):
+            cast = routing_of(torch.ops.aten._to_copy.default)
+            if isinstance(args[1], Tensor) and args[1].dtype != args[0].dtype:
+                args = args[0], self._cast(cast, args[1:2], {"dtype": args[0].dtype}), *args[2:]
         moved = self.shadows.moved_by(routing, args, kwargs) if self.shadows else None
         result = routing.call(*args, **kwargs)
         if routing.written:
@@ -171,7 +180,8 @@ class Dispatcher:
     def _emulated(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         place = self.places.current() if self.places else ANYWHERE
         plan, feeds = self._plans.find(op, args, kwargs, place, self.shadows)
-        result = plan.run(feeds, self.shadows)
+        with collecting_undescribed(self.emulation.undescribed):
+            result = plan.run(feeds, self.shadows)
         if plan.work or plan.matched:
             self.emulation.note_emulated(plan.work, plan.matched)
         return result
