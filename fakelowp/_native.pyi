@@ -64,6 +64,12 @@ class Unary(enum.Enum):
 
     exponent = 20
 
+    glibc_exp = 21
+
+    mkl_sin = 22
+
+    mkl_cos = 23
+
 class Binary(enum.Enum):
     add = 0
 

@@ -99,6 +99,9 @@ enum class Unary {
   sin,
   cos,
   exponent,
+  glibc_exp,
+  mkl_sin,
+  mkl_cos,
 };
 
 enum class Binary { add, sub, mul, div, max, min, pow, copysign, scale };

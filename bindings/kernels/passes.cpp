@@ -1,6 +1,7 @@
 // The element-wise passes.
 #include "kernels/passes.hpp"
 
+#include "kernels/cpu_libraries.hpp"
 #include "kernels/elements.hpp"
 #include "kernels/wide.hpp"
 
@@ -57,6 +58,11 @@ FAKELOWP_INLINE void map(const Pass& pass, const Piece& piece, Function function
 template <auto kFunction, class... Operands>
 void cheap(const Pass& pass, const Piece& piece) {
   map<false, Operands...>(pass, piece, [](auto... x) { return kFunction(x...); });
+}
+
+template <F32 (*kFunction)(F32)>
+void costly(const Pass& pass, const Piece& piece) {
+  map<true, Each>(pass, piece, [](F32 x) { return kFunction(x); });
 }
 
 void exponential(const Pass& pass, const Piece& piece) {
@@ -256,6 +262,9 @@ Pass::Run unary_pass(Unary op) {
     case Unary::sin:        return through_double<sin>;
     case Unary::cos:        return through_double<cos>;
     case Unary::exponent:   return through_double<exponent>;
+    case Unary::glibc_exp:  return through_double<glibc_exp>;
+    case Unary::mkl_sin:    return costly<mkl_sine<0>>;
+    case Unary::mkl_cos:    return costly<mkl_sine<1>>;
   }
   // clang-format on
   return cheap<identity, Each>;

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fakelowp._messages import unknown
-from fakelowp.arithmetic.devices import torch_cuda
+from fakelowp.arithmetic.devices import torch_cpu, torch_cuda
 from fakelowp.arithmetic.devices.evidence import BY_OPERATOR, Evidence
 from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
@@ -101,6 +101,9 @@ BY_OPERATOR["x86-avx2"] = (
     Evidence(("integer products",), "measured", "against onnxruntime on a CPU without VNNI"),
     Evidence(("*",), "definition"),
 )
+
+PROFILES[torch_cpu.NAME] = torch_cpu.PROFILE
+BY_OPERATOR[torch_cpu.NAME] = torch_cpu.EVIDENCE
 
 for _name, _gpu in torch_cuda.TORCH_GPUS.items():
     PROFILES[_name] = torch_cuda.torch_profile(_name, PROFILES[_gpu.name])

@@ -17,6 +17,7 @@ from fakelowp.arithmetic.orders import SEQUENTIAL, Order
 Unary = Literal[
     "identity", "abs", "neg", "relu", "floor", "ceil", "rint", "round_away", "sign", "sqrt",
     "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos", "exponent",
+    "glibc_exp", "mkl_sin", "mkl_cos",
 ]  # fmt: skip
 Binary = Literal["add", "sub", "mul", "div", "max", "min", "pow", "copysign", "scale"]
 Comparison = Literal["equal", "less", "less_equal"]

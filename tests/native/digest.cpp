@@ -124,7 +124,7 @@ class Run {
                               out.data()};
         k_.prepare({formula, {kRows, kLength}, {rows, rows, rows}, false})->run(data);
       };
-      for (int op = 0; op <= static_cast<int>(Unary::exponent); ++op) {
+      for (int op = 0; op <= static_cast<int>(Unary::mkl_cos); ++op) {
         evaluate({{Opcode::unary, op, {2}}}), note(named("unary", op), out);
       }
       for (int op = 0; op <= static_cast<int>(Binary::scale); ++op) {

@@ -28,6 +28,7 @@ _LOOK_UP_COST = 7
 _COSTS = {"mufu": 16, "div": 3, "sqrt": 4, "pow": 4, "look_up": _LOOK_UP_COST} | dict.fromkeys(
     ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos"], 20
 )
+_COSTS |= dict.fromkeys(["glibc_exp", "mkl_sin", "mkl_cos"], 20)
 # Their result is one of their operands, its negative, or zero.
 _KEEP_THE_FORMAT = {"identity", "abs", "relu", "max", "min"}
 

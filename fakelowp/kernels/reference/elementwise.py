@@ -20,7 +20,7 @@ from fakelowp.kernels.formulas import (
     Shape,
     Unary,
 )
-from fakelowp.kernels.reference import elementary, row_sums
+from fakelowp.kernels.reference import cpu_libraries, elementary, row_sums
 from fakelowp.kernels.reference.mufu import mufu
 from fakelowp.kernels.reference.rounding import convert, fma
 
@@ -67,6 +67,9 @@ _UNARY: dict[Unary, Callable[[Array], Array]] = {
     "sin": _in_double(elementary.sin),
     "cos": _in_double(elementary.cos),
     "exponent": _exponent,
+    "glibc_exp": _in_double(cpu_libraries.glibc_exp),
+    "mkl_sin": _in_double(cpu_libraries.mkl_sin),
+    "mkl_cos": _in_double(cpu_libraries.mkl_cos),
 }
 
 _BINARY: dict[Binary, Callable[[Array, Array], Array]] = {

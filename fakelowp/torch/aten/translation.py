@@ -1,9 +1,10 @@
 """From an FX graph of ATen operators, with concrete shapes, to ONNX nodes."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -16,15 +17,19 @@ from fakelowp.graph.builders import Builder, Eager, Recorder, Symbol, Value
 from fakelowp.graph.passes.selection import labels_as_metadata
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.torch._private import tree_leaves
+from fakelowp.torch._private import OpOverload, tree_leaves
 from fakelowp.torch.aten.kernels import Lowered, lower
 from fakelowp.torch.aten.strides import call_as_metadata, strides_as_metadata
+from fakelowp.torch.aten.table import base_name
 from fakelowp.torch.aten.work import is_product
-from fakelowp.torch.tensors import Results, results_of
+from fakelowp.torch.tensors import HALVES, Results, results_of
 
 # Where autograd adds two gradients, the node has no module, but only the stack trace of the
 # operator whose gradient came last. So torch.compile's traces end in a line with the module's path.
 PATH_IN_TRACE = "  in the module: "
+
+# Tables of positions are made with these, and devices differ in them.
+_DEVICE_FUNCTIONS = {"cos", "div", "exp", "log", "pow", "rsqrt", "sin", "sqrt"}
 
 
 def module_path(node: Node) -> str:
@@ -53,8 +58,22 @@ def constant_of(module: GraphModule, node: Node) -> Any:
     return operator.attrgetter(str(node.target))(module)
 
 
+def runs_as_declared(nodes: Iterable[Node], is_promised: bool = False) -> bool:
+    """Whether no profile will round their float32 tensors, as none does beside 16-bit ones.
+
+    Float64 rules it out: most operators take that only in constants, computed ahead.
+    """
+    values = tree_leaves([node.meta.get("val") for node in nodes])
+    dtypes = {x.dtype for x in values if isinstance(x, torch.Tensor)}
+    return (is_promised or not dtypes.isdisjoint(HALVES)) and torch.float64 not in dtypes
+
+
 def translate(
-    recorder: Recorder, node: Node, values: dict[Node, Value], phase: Phase = "forward"
+    recorder: Recorder,
+    node: Node,
+    values: dict[Node, Value],
+    phase: Phase = "forward",
+    as_declared: bool = False,
 ) -> Value:
     """Raises Unsupported if the node has no translation."""
     args: Any
@@ -69,7 +88,7 @@ def translate(
     recorder.scope = f"{path}/{node.name}" if path else node.name
     labels = NodeLabels(module=path, aten=operator_label(node.target), phase=phase)
     examples = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
-    lowered = record(recorder, labels, node.target, args, kwargs, results, examples)
+    lowered = record(recorder, labels, node.target, args, kwargs, results, examples, as_declared)
     if lowered.updates:
         raise Unsupported("it writes into its inputs")
     return lowered.values if results.several else lowered.values[0]
@@ -84,15 +103,19 @@ def record(
     kwargs: Mapping[str, Any],
     results: Results,
     examples: Any,
+    as_declared: bool = False,
 ) -> Lowered:
     """`examples` are the arguments as PyTorch has them, for their strides.
 
     What depends on no input comes from shapes and literals. It is computed now, in the dtypes
-    that it declares, unless it needs the device's unit.
+    that it declares, unless it needs the device's unit, or is one of the device's functions in a
+    graph that runs `as_declared`.
     """
     builder: Builder = recorder
     has_inputs = any(isinstance(leaf, Symbol) for leaf in tree_leaves([list(args), dict(kwargs)]))
-    if not has_inputs and not (is_product(target) and is_float(results.first.dtype)):
+    is_function = isinstance(target, OpOverload) and base_name(target) in _DEVICE_FUNCTIONS
+    needs_device = is_product(target) or (as_declared and is_function)
+    if not has_inputs and not (needs_device and is_float(results.first.dtype)):
         builder = Eager(get_kernels("native"), PROFILES["ieee"])
     recorder.metadata = labels_as_metadata(labels) | strides_as_metadata(target, examples)
     recorder.metadata |= call_as_metadata(target, args, kwargs, results, *examples[0][:1])

@@ -26,7 +26,7 @@ from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.torch._private import OpOverload
 from fakelowp.torch.aten.overloads import moves_data
 from fakelowp.torch.aten.steps import FLOAT32
-from fakelowp.torch.aten.translation import translate
+from fakelowp.torch.aten.translation import runs_as_declared, translate
 from fakelowp.torch.eager.device.memory import moved
 from fakelowp.torch.eager.tracking.shadows import Shadows
 from fakelowp.torch.tensors import as_array, is_plain, laid_out_like, spec_of
@@ -68,6 +68,7 @@ class Region:
     ) -> None:
         self._recorder, self._shadows, self._widened = Recorder(), shadows, widened
         self._profile = settings.profile.keeping_fp32(settings.keep_fp32)
+        self._as_declared = runs_as_declared(nodes, self._profile.dtypes == "declared")
         self._labels: list[NodeLabels] = []
         self._edge_casts: list[str] = []
         members = set(nodes)
@@ -106,7 +107,7 @@ class Region:
 
     def _translated(self, node: Node, values: dict[Node, Value], phase: Phase) -> Value:
         first = len(self._recorder.nodes)
-        value = translate(self._recorder, node, values, phase)
+        value = translate(self._recorder, node, values, phase, self._as_declared)
         if self._profile.rules:
             labels = [
                 labels_from(made.op_type, made.name, {e.key: e.value for e in made.metadata_props})

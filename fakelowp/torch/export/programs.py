@@ -17,7 +17,7 @@ from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.torch import _private
 from fakelowp.torch.aten.decompositions import before_translation
 from fakelowp.torch.aten.kernels import can_lower
-from fakelowp.torch.aten.translation import translate
+from fakelowp.torch.aten.translation import runs_as_declared, translate
 from fakelowp.torch.aten.whole.replacements import REPLACEMENTS, replaced
 from fakelowp.torch.tensors import spec_of
 
@@ -64,10 +64,11 @@ def program_to_onnx(
             )
             array = to_numpy(tensor, str(spec.target))
             values[node] = recorder.constant(array, name) if name else array
+    as_declared = runs_as_declared(graph.nodes)
     for node in graph.nodes:
         if node.op == "call_function":
             try:
-                values[node] = translate(recorder, node, values)
+                values[node] = translate(recorder, node, values, as_declared=as_declared)
             except Unsupported as error:
                 raise Unsupported(
                     f"{node.name!r} ({node.target}) has no ONNX form: {error};"

@@ -1,0 +1,1 @@
+"""Programs to run under `torch-cpu` and in PyTorch itself."""
