@@ -263,13 +263,6 @@ class Plan:
 
     def run(self, arrays: list[object]) -> None: ...
 
-class TableFunction(enum.Enum):
-    sigmoid = 0
-
-    tanh = 1
-
-    swish = 2
-
 class Pooling(enum.Enum):
     float32 = 0
 
@@ -281,15 +274,7 @@ class Pooling(enum.Enum):
 
     fp16_sum_inverse_scale = 4
 
-    nnpi = 5
-
-def tabulate(function: TableFunction, coefficients: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], table: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')]) -> None: ...
-
-def look_up(table: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')]) -> None: ...
-
-def multiply_add(a: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], b: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], c: Annotated[NDArray[numpy.float32], dict(device='cpu', writable=False)], out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], read: Narrowing, write: Narrowing) -> None: ...
-
-def nnpi_layer_norm(x: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], gamma: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None, beta: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None, y: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], mean: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], deviation: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], epsilon: float, limit: float) -> None: ...
+    fused = 5
 
 def pool_rows(table: Annotated[NDArray[numpy.uint8], dict(order='C', device='cpu', writable=False)], bits: int, indices: Annotated[NDArray[numpy.int64], dict(order='C', device='cpu', writable=False)], offsets: Annotated[NDArray[numpy.int64], dict(order='C', device='cpu', writable=False)], weights: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)] | None, out: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], pooling: Pooling, read: Narrowing, flush_subnormals: bool) -> None: ...
 

@@ -109,10 +109,9 @@ enum class Binary { add, sub, mul, div, max, min, pow, copysign, scale };
 // The last three need an order. `dot` sums the fused products of two operands.
 enum class Reduction { sum, prod, max, min, dot, running_mean, running_squares };
 
-enum class TableFunction { sigmoid, tanh, swish };
-constexpr int kHalfValues = 1 << 16, kTanhSegments = 118;
+constexpr int kHalfValues = 1 << 16;
 
 // The arithmetic of an embedding sum.
-enum class Pooling { float32, table_only, fp32_sum, fp16_sum, fp16_sum_inverse_scale, nnpi };
+enum class Pooling { float32, table_only, fp32_sum, fp16_sum, fp16_sum_inverse_scale, fused };
 
 }  // namespace fakelowp

@@ -65,35 +65,12 @@ struct DotCall {
   void* const* epilogue_data = nullptr;
 };
 
-// Element-wise work: operands are rounded by `read`, results by `write`.
-struct MapCall {
-  const float* a;
-  const float* b;
-  float* out;
-  Walk walk;
-  Narrowing read;
-  Narrowing write;
-};
-
 struct LinesCall {
   const float* x;
   float* out;
   Lines lines;
   Narrowing read;
   Narrowing write;
-};
-
-struct LayerNormCall {
-  const float* x;
-  const float* gamma;  // Already rounded, like beta; null for no affine step.
-  const float* beta;
-  float* y;
-  float* mean;
-  float* deviation;
-  Index rows;
-  Index length;
-  float epsilon;
-  float limit;  // 65504, or infinity for no clamping.
 };
 
 struct EmbeddingCall {
@@ -123,10 +100,6 @@ struct Kernels {
   void (*dot)(const DotCall&);
   std::unique_ptr<Evaluator> (*prepare)(const Evaluation&);
   void (*reduce)(Reduction, const LinesCall&);
-  void (*tabulate)(TableFunction, const float* coefficients, float* table);
-  void (*look_up)(const float* table, const float* x, float* out, Index size);
-  void (*multiply_add)(const float* contiguous, const MapCall& factor_and_addend);
-  void (*nnpi_layer_norm)(const LayerNormCall&);
   bool (*pool_rows)(const EmbeddingCall&);
   Distance (*distance)(const float* found, const float* wanted, Index size);
 };

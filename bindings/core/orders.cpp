@@ -1,5 +1,6 @@
 #include "core/orders.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
 #include <span>
@@ -61,7 +62,10 @@ class Compiler {
   }
 
   Sum converted(Sum sum, const std::optional<Narrowing>& to) {
-    if (to && !is_float32(*to)) sum.push_back({Kind::convert, number_of(*to)});
+    if (!to || is_float32(*to)) return sum;
+    const int rounding = number_of(*to);
+    const bool is_idle = sum.back().kind == Kind::zero || sum.back().rounding == rounding;
+    if (!is_idle) sum.push_back({Kind::convert, rounding});
     return sum;
   }
 
@@ -177,6 +181,23 @@ class Compiler {
   const std::optional<Narrowing> unit_output_;
 };
 
+SumSteps::Dealing dealing_of(const Sum& steps) {
+  const auto first = std::ranges::find(steps, Kind::terms, &SumStep::kind);
+  if (first == steps.end()) return {};
+  // In a short sum no lane has a second term, whose stride would tell their number.
+  const Index lanes =
+      first->count > 1 ? first->stride : std::ranges::count(steps, true, &SumStep::is_fresh);
+  SumSteps::Dealing dealing{lanes, first->count, first->rounding};
+  Index found = 0;
+  for (const SumStep& step : steps) {
+    if (step.kind != Kind::terms || step.first >= dealing.lanes) continue;
+    const bool is_lane = step.is_fresh && (step.stride == dealing.lanes || step.count == 1);
+    found += is_lane && step.rounding == dealing.rounding;
+    dealing.rounds = std::min(dealing.rounds, step.count);
+  }
+  return found == dealing.lanes ? dealing : SumSteps::Dealing{};
+}
+
 }  // namespace
 
 SumSteps::SumSteps(const Order& order, Index length, bool has_start,
@@ -186,6 +207,7 @@ SumSteps::SumSteps(const Order& order, Index length, bool has_start,
   std::iota(terms.begin(), terms.end(), Index{0});
   steps = Compiler(roundings, unit_output)
               .sum(order, Items<Index>(terms), has_start ? Sum{{Kind::start}} : Sum{});
+  dealing = dealing_of(steps);
   int height = 0;
   for (const SumStep& step : steps) {
     if (step.kind == Kind::zero || step.kind == Kind::start || step.is_fresh) ++height;

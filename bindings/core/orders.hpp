@@ -60,6 +60,14 @@ struct SumSteps {
   std::vector<SumStep> steps;
   std::vector<Narrowing> roundings;
   int stack_depth = 0;
+
+  // The first `rounds * lanes` terms, if they are dealt in turn to fresh chains that round alike.
+  // Those chains can advance side by side.
+  struct Dealing {
+    Index lanes = 0;
+    Index rounds = 0;
+    int rounding = SumStep::kExact;
+  } dealing;
 };
 
 }  // namespace fakelowp

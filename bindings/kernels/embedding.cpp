@@ -1,8 +1,8 @@
 // Sums of table rows. Each column is a lane, and takes its bag's rows in the order listed.
-#include "core/float_state.hpp"
 #include "core/threads.hpp"
 #include "kernels/entry_points.hpp"
-#include "kernels/nnpi.hpp"
+#include "kernels/fused.hpp"
+#include "kernels/half_bits.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
@@ -15,21 +15,31 @@ constexpr Index kRowsAhead = 16;
 constexpr Index kRowsAtOnce = 64;  // So many rows share one change of the floating-point state.
 constexpr int kVectorsAtOnce = 4;  // A multiply-add to fp16 is a long chain; these run abreast.
 
-// NNPI's multiply-add in the state kQuickState, except that it may give -0, and infinity beyond
-// fp16's range. Of the float32 values on either side of the exact one, the odd one stands in for
-// it.
-#if defined(__AVX2__) && !defined(__AVX512F__)
-constexpr std::uint64_t kQuickState = kDownwardFloatState;
-FAKELOWP_INLINE F32 quick_mac(F32 a, F32 b, F32 c) {
-  const F32 below = _mm256_fmadd_ps(a, b, c);
-  F32 negated_above = _mm256_fnmsub_ps(a, b, c);
-  keep_in_order(negated_above);  // The compiler assumes that rounding is symmetric.
-  return through_half(_mm256_blendv_ps(-negated_above, below, (F32)((U32)below << 31)));
+// To fp16, with overflow limited to `limit`, which is 65504 or infinity.
+struct Clamped {
+  float limit;
+  FAKELOWP_INLINE F32 operator()(F32 x) const { return half(clamp(x, -limit, limit)); }
+  FAKELOWP_INLINE float operator()(float x) const { return (*this)(splat(x))[0]; }
+};
+
+// A multiply-add to fp16's precision that never overflows and never gives -0. Adding and removing
+// a number 2^42 times as large leaves 11 bits; the upper limit keeps that number finite.
+FAKELOWP_INLINE F32 mac(F32 a, F32 b, F32 c) {
+  const auto narrow = [](F64 x) {
+    const F64 magic = clamp(binade(x), 0x1p-14, 0x1p900) * 0x1.8p42;
+    return (x + magic) - magic;
+  };
+  return to_float(each(narrow, widen(a) * widen(b) + widen(c)));
 }
+
+// The same in the state kQuickState, except that it may give -0, and infinity beyond fp16's range.
+FAKELOWP_INLINE F32 quick_mac(F32 a, F32 b, F32 c) {
+#if defined(__AVX2__)
+  return through_half(quick_fma_to_odd(a, b, c));
 #else
-constexpr std::uint64_t kQuickState = kDefaultFloatState;
-FAKELOWP_INLINE F32 quick_mac(F32 a, F32 b, F32 c) { return mac_in_range(a, b, c); }
+  return mac(a, b, c);
 #endif
+}
 
 // The factors of the rows of a bag, worked out a vector of rows at a time.
 struct Factors {
@@ -67,7 +77,7 @@ class Bags {
   void pool(Index bag, float* odd_sums) const {
     const Index columns = call_.columns;
     float* const out = call_.out + bag * columns;
-    if constexpr (kPooling == nnpi) {
+    if constexpr (kPooling == fused) {
       // An overflow leaves a sum infinite or NaN for good, so one look at the end finds it.
       add_rows<true>(bag, out, odd_sums);
       if (!are_finite(out) || !are_finite(odd_sums)) add_rows<false>(bag, out, odd_sums);
@@ -76,7 +86,7 @@ class Bags {
     }
     for (Index i = 0; i < columns; i += kLanes) {
       F32 sums = load_first(out + i, columns - i);
-      if (kPooling == nnpi) sums = round_(sums + load_first(odd_sums + i, columns - i) + 0);
+      if (kPooling == fused) sums = round_(sums + load_first(odd_sums + i, columns - i) + 0);
       if (kPooling == fp32_sum && !kQuantized) sums = round_(sums);
       if (kPooling == float32) sums += 0;
       store_first(out + i, sums, columns - i);
@@ -89,9 +99,9 @@ class Bags {
   template <bool kQuick>
   void add_rows(Index bag, float* sums, float* odd_sums) const {
     const Index columns = call_.columns, begin = call_.offsets[bag], end = call_.offsets[bag + 1];
-    const bool two_sums = kPooling == nnpi && columns <= 96 && columns * kBits % 16 == 0;
+    const bool two_sums = kPooling == fused && columns <= 96 && columns * kBits % 16 == 0;
     std::fill_n(sums, columns, 0.0f);
-    if (kPooling == nnpi) std::fill_n(odd_sums, columns, 0.0f);
+    if (kPooling == fused) std::fill_n(odd_sums, columns, 0.0f);
 
     constexpr Index kRows = kQuick ? kRowsAtOnce : kLanes;
     for (Index first = begin; first < end; first += kRows) {
@@ -188,7 +198,7 @@ class Bags {
       if (kPooling != float32 && kPooling != table_only) {
         f.scale = round_((kBits == 8 ? round_(f.scale) : f.scale) * f.weight);
         f.bias = kBits == 8 ? round_(f.bias) : f.bias;
-        f.bias = kPooling == nnpi ? f.bias : round_(f.bias * f.weight);
+        f.bias = kPooling == fused ? f.bias : round_(f.bias * f.weight);
       }
     }
     return f;
@@ -210,7 +220,7 @@ class Bags {
       return fma(f.weight, flushed(round_(f.scale * entries + f.bias)), sums);
     } else if constexpr (kPooling == fp32_sum) {
       return (sums + f.scale * entries) + f.bias;
-    } else if constexpr (kPooling == nnpi) {
+    } else if constexpr (kPooling == fused) {
       return mac(f.scale, entries, mac(f.bias, f.weight, sums));
     } else {
       return round_(sums + round_(round_(f.scale * entries) + f.bias));
@@ -244,9 +254,9 @@ bool pool_if_defined(const EmbeddingCall& call) {
 bool pool_rows(const EmbeddingCall& call) {
   return pool_if_defined<32, float32, table_only, fp32_sum, fp16_sum>(call) ||
          pool_if_defined<16, float32, table_only, fp32_sum, fp16_sum>(call) ||
-         pool_if_defined<8, float32, table_only, fp32_sum, fp16_sum, fp16_sum_inverse_scale, nnpi>(
+         pool_if_defined<8, float32, table_only, fp32_sum, fp16_sum, fp16_sum_inverse_scale, fused>(
              call) ||
-         pool_if_defined<4, float32, table_only, nnpi>(call);
+         pool_if_defined<4, float32, table_only, fused>(call);
 }
 
 }  // namespace fakelowp::FAKELOWP_ISA

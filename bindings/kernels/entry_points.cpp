@@ -4,8 +4,6 @@
 
 namespace fakelowp::FAKELOWP_ISA {
 
-const Kernels kKernels{kInstructionSet, round,           pack,      dot,
-                       prepare,         reduce,          tabulate,  look_up,
-                       multiply_add,    nnpi_layer_norm, pool_rows, distance};
+const Kernels kKernels{kInstructionSet, round, pack, dot, prepare, reduce, pool_rows, distance};
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -12,10 +12,6 @@ Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read);
 void dot(const DotCall&);
 std::unique_ptr<Evaluator> prepare(const Evaluation&);
 void reduce(Reduction, const LinesCall&);
-void tabulate(TableFunction, const float* coefficients, float* table);
-void look_up(const float* table, const float* x, float* out, Index size);
-void multiply_add(const float* contiguous, const MapCall& factor_and_addend);
-void nnpi_layer_norm(const LayerNormCall&);
 bool pool_rows(const EmbeddingCall&);
 Distance distance(const float* found, const float* wanted, Index size);
 

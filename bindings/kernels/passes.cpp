@@ -3,7 +3,7 @@
 
 #include "kernels/cpu_libraries.hpp"
 #include "kernels/elements.hpp"
-#include "kernels/wide.hpp"
+#include "kernels/fused.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
@@ -145,11 +145,16 @@ F32 choose(F32 condition, F32 a, F32 b) { return condition != 0 ? a : b; }
 F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
 
 void fma_and_convert(const Pass& pass, const Piece& piece) {
-  const auto once = [to = pass.narrow.narrowing()](F64 a, F64 b, F64 c) {
-    const F64 error = add_with_error(c, a * b);
-    return round_in_its_mode(to_odd(c, error), to);
-  };
-  map<true, Each, Each, Each>(pass, piece, [&](auto... x) { return in_double(once, x...); });
+  map<true, Each, Each, Each>(pass, piece, [&](auto... x) { return fma(x..., pass.narrow); });
+}
+
+void convert(const Pass& pass, const Piece& piece) {
+  pass.narrow.specialise([&](auto narrow) { map<false, Each>(pass, piece, narrow); });
+}
+
+void fma_to_odd_and_convert(const Pass& pass, const Piece& piece) {
+  in_quick_state([&] { cheap<quick_fma_to_odd, Each, Each, Each>(pass, piece); });
+  convert({.result = pass.result, .operands = {pass.result}, .narrow = pass.narrow}, piece);
 }
 
 void look_up_by_index(const Pass& pass, const Piece& piece) {
@@ -157,10 +162,6 @@ void look_up_by_index(const Pass& pass, const Piece& piece) {
   map<false, Each>(pass, piece, [table = pass.table, last](F32 x) {
     return x == x ? gather(table, to_int(x > 0 ? at_most(x, splat(last)) : F32{})) : x;
   });
-}
-
-void convert(const Pass& pass, const Piece& piece) {
-  pass.narrow.specialise([&](auto narrow) { map<false, Each>(pass, piece, narrow); });
 }
 
 // Scalar loads from indices in memory are quicker than a gather instruction, or than taking each
@@ -293,7 +294,8 @@ Pass::Run compare_pass(Comparison op, PerRow per_row) {
 }
 
 Pass::Run fma_pass(const Narrowing& to) {
-  return is_float32(to) ? cheap<multiply_add, Each, Each, Each> : fma_and_convert;
+  if (is_float32(to)) return cheap<multiply_add, Each, Each, Each>;
+  return can_follow_odd(to) ? fma_to_odd_and_convert : fma_and_convert;
 }
 Pass::Run select_pass() { return cheap<choose, Each, Each, Each>; }
 Pass::Run convert_pass() { return convert; }

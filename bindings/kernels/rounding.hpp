@@ -175,7 +175,7 @@ class Narrower {
   Narrowing to_;
 };
 
-// NNPI's flush: +0 for NaN and for magnitudes below `threshold`.
+// +0 for NaN and for magnitudes below `threshold`.
 template <class V>
 FAKELOWP_INLINE V flush(V x, typename Traits<V>::Scalar threshold) {
   return abs(x) >= threshold ? x : V{};

@@ -122,14 +122,6 @@ FAKELOWP_INLINE void store_first(float* to, F32 v, Index count) {
 #endif
 }
 
-FAKELOWP_INLINE F32 load_strided(const float* from, Index stride, Index count) {
-  if (stride == 1) return load_first(from, count);
-  if (stride == 0) return splat(*from);
-  float lanes[kLanes] = {};
-  for (int i = 0; i < std::min<Index>(count, kLanes); ++i) lanes[i] = from[i * stride];
-  return load(lanes);
-}
-
 // A store that bypasses the cache, to an address aligned to the vector. End with stream_fence().
 FAKELOWP_INLINE void stream(float* to, F32 v) {
 #if defined(__AVX512F__)

@@ -39,7 +39,7 @@ void bind_enum(nb::module_& m, const char* name, std::initializer_list<const cha
 void bind_orders(nb::module_& m);
 void bind_dot(nb::module_& m);
 void bind_plans(nb::module_& m);
-void bind_nnpi(nb::module_& m);
+void bind_embedding(nb::module_& m);
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);

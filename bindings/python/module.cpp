@@ -92,7 +92,7 @@ NB_MODULE(_native, m) {
   fakelowp::bind_orders(m);
   fakelowp::bind_dot(m);
   fakelowp::bind_plans(m);
-  fakelowp::bind_nnpi(m);
+  fakelowp::bind_embedding(m);
   fakelowp::bind_settings(m);
   fakelowp::set_interrupt_poll(fakelowp::signal_handler_raised);
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from fakelowp._messages import unknown
-from fakelowp.arithmetic.devices import torch_cpu, torch_cuda
+from fakelowp.arithmetic.devices import nnpi, torch_cpu, torch_cuda
 from fakelowp.arithmetic.devices.evidence import BY_OPERATOR, Evidence
 from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
@@ -35,24 +35,8 @@ PROFILES = {
     for name, unit in _DEFINED.items()
 }
 
-_NNPI_UNITS = {
-    "nnpi": Chain(FP16),
-    "nnpi-acc16": Chain(FP16, product=FP16, accumulator=FP16, flush_products=True, flush_sums=True),
-}
-PROFILES |= {
-    name: Profile(
-        name,
-        FP16,
-        unit,
-        saturate=True,
-        operators="nnpi",
-        fusions=("tanh-quantize", "dequantize-swish-quantize"),
-        evidence="Matches recordings of Caffe2's NNPI emulator for the operators that it defined;"
-        " the others follow the general rule. Not compared with a card.",
-    )
-    for name, unit in _NNPI_UNITS.items()
-}
-
+PROFILES |= nnpi.PROFILES
+BY_OPERATOR.update(dict.fromkeys(nnpi.PROFILES, nnpi.EVIDENCE))
 
 PROFILES["ieee"] = Profile(
     "ieee",

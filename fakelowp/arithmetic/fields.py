@@ -34,10 +34,11 @@ def check_choice(record: object, field: str, choices: Collection[str]) -> None:
     settle(record, field, one_of(field, getattr(record, field), choices))
 
 
-def check_choices(record: object, field: str, choices: Collection[str]) -> None:
-    if not isinstance(values := getattr(record, field), list | tuple):
-        raise TypeError(f"{field} must be a list, not {values!r}")
-    settle(record, field, tuple(one_of(f"entry of {field}", value, choices) for value in values))
+def check_name_list(record: object, field: str) -> None:
+    names = getattr(record, field)
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{field} must be a list of names, not {names!r}")
+    settle(record, field, tuple(name.lower() for name in names))
 
 
 def settle(record: object, field: str, value: object) -> None:

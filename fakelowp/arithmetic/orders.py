@@ -27,7 +27,7 @@ class Order:
     Args:
         accumulator: Each addition is made in float32, and then rounded to this format. By default
             it is that of the enclosing order, or fp32. In a product the unit adds the terms, so it
-            holds only where partial sums are added.
+            holds only where partial sums are added. `Term.dot` rounds each multiply-add to it once.
     """
 
     accumulator: Format | None = None

@@ -21,8 +21,8 @@ from fakelowp.arithmetic.attention import WHOLE_ROWS, Attention
 from fakelowp.arithmetic.conversions import Conversion, Flush, Mode
 from fakelowp.arithmetic.fields import (
     check_choice,
-    check_choices,
     check_integer,
+    check_name_list,
     check_type,
     settle,
 )
@@ -61,7 +61,6 @@ from fakelowp.arithmetic.rules import SPLIT_FIELDS, Rule, combined_changes
 from fakelowp.arithmetic.selectors import NodeLabels, Selectors, Sizes, get_selects
 from fakelowp.arithmetic.units import BlockUnit, Chain, IntegerUnit, Unit, check_unit, scale_of
 
-Fusion = Literal["tanh-quantize", "dequantize-swish-quantize"]
 Dtypes = Literal["auto", "declared", "storage"]
 Tf32Rounding = Literal["nearest_even", "nearest_away", "toward_zero"]
 
@@ -107,7 +106,7 @@ class Profile:
         variance: In "two_pass", in "one_pass" from the mean square, or by "welford".
         attention: Its tiles and roundings; see `fl.Attention`.
         operators: The name of a registered set of implementations; see `fl.ops.implementation`.
-        fusions: Those of a device's fusions that change results.
+        fusions: The names of registered fusions, which change results; see `fl.ops.fusion`.
         legacy: The meaning that files of format version 1 have: every float is rounded to
             `storage`, in any graph. Like `evidence`, it does not count in comparisons.
         evidence: What the profile's claims rest on.
@@ -140,7 +139,7 @@ class Profile:
     variance: Variance = "two_pass"
     attention: Attention = WHOLE_ROWS
     operators: str = GENERAL
-    fusions: tuple[Fusion, ...] = ()
+    fusions: tuple[str, ...] = ()
     legacy: bool = field(default=False, compare=False)
     evidence: str = field(default="", compare=False)
 
@@ -152,7 +151,7 @@ class Profile:
         check_choice(self, "tf32_rounding", get_args(Tf32Rounding))
         check_choice(self, "integer_unit", get_args(IntegerUnit))
         settle(self, "operators", self.operators.lower())
-        check_choices(self, "fusions", get_args(Fusion))
+        check_name_list(self, "fusions")
         check_choice(self, "bias", get_args(Bias))
         for side in "load", "store":
             check_choice(self, f"{side}_rounding", get_args(Mode))

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion, Rounding
-from fakelowp.arithmetic.devices.nnpi_tables import TableFunction
 from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import IntegerUnit, Unit
 from fakelowp.kernels.formulas import Formula, Reduction
@@ -18,7 +17,9 @@ from fakelowp.kernels.formulas import Formula, Reduction
 _ADDRESSABLE = 1 << 58
 
 # The arithmetic of an embedding sum; docs/nnpi.md has the formulas.
-Pooling = Literal["float32", "table_only", "fp32_sum", "fp16_sum", "fp16_sum_inverse_scale", "nnpi"]
+Pooling = Literal[
+    "float32", "table_only", "fp32_sum", "fp16_sum", "fp16_sum_inverse_scale", "fused"
+]
 
 
 class Bags(NamedTuple):
@@ -117,16 +118,6 @@ class Kernels(Protocol):
 
     def integer_dot(self, a: Array, b: Array, unit: IntegerUnit = "exact") -> NDArray[np.int64]:
         """[..., M, K] by [..., K, N] of 8-bit integers."""
-
-    def mac(self, a: Floats, b: Floats, c: Floats, read: Conversion, write: Conversion) -> Floats:
-        """NNPI's a * b + c. Only `a` is rounded by `read`; `b` and `c` broadcast to its shape."""
-
-    def table_function(self, function: TableFunction, x: Floats) -> Floats: ...
-
-    def nnpi_layer_norm(
-        self, x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Conversion
-    ) -> tuple[Floats, Floats, Floats]:
-        """The normalised rows of a matrix, their means and their deviations."""
 
     def pool_rows(
         self, bags: Bags, pooling: Pooling, read: Conversion, flush_subnormals: bool

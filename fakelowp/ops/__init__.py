@@ -26,11 +26,18 @@ from fakelowp.ops.api.mma import mma
 from fakelowp.ops.api.scaling import Scaled, quantize_blocks, quantize_tensor
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import function, implementation, require_storage
+from fakelowp.ops.core.implementations import (
+    FusedNode,
+    function,
+    fusion,
+    implementation,
+    require_storage,
+)
 
 __all__ = [
     "Context",
     "Conversion",
+    "FusedNode",
     "Scaled",
     "Term",
     "add",
@@ -39,6 +46,7 @@ __all__ = [
     "div",
     "embedding_bag",
     "function",
+    "fusion",
     "implementation",
     "layer_norm",
     "linear",

@@ -99,6 +99,33 @@ def test_native_sums_match_the_reference(op, isa, rng):
         assert_same_bits(fold(native, op, order, *inputs), expected)
 
 
+@pytest.mark.parametrize("accumulator", ["fp32", "fp16", "bf16", "e5m2", fl.Format(8, 22)], ids=str)
+@pytest.mark.parametrize("op", ["sum", "dot"])
+def test_lanes_that_fill_vectors(op, accumulator, isa, rng):
+    """The native kernels advance these side by side."""
+    for lanes, tail in (
+        (16, "dealt"),
+        (21, "dealt"),
+        (16, "after"),
+        (16, "before"),
+        (16, "first_lane"),
+    ):
+        order = Lanes(lanes, tail=tail, combine="halves", accumulator=accumulator)
+        for shape in (1, 70), (3, 16), (19, 21), (33, 133):
+            inputs = [spread(rng, *shape) / 8 for _ in range(1 + (op == "dot"))]
+            expected = fold(reference, op, order, *inputs)
+            assert_same_bits(fold(native, op, order, *inputs), expected)
+
+
+@pytest.mark.parametrize("lanes", [1, 16])
+def test_a_fused_sum_rounds_once(lanes, backend, isa):
+    """The second product is a tie in fp16, and float32 cannot keep the first beside it."""
+    x, y = np.zeros((2, 2, 2 * lanes), np.float32)
+    x[:, 0], y[:, 0], x[:, lanes], y[:, lanes] = [2**-24, -(2**-24)], 1, 1025, 1.5
+    found = fold(get_kernels(backend), "dot", Lanes(lanes, accumulator="fp16"), x, y)
+    assert found.tolist() == [[1538], [1537]]
+
+
 UNITS = {
     "fused": fl.Chain("bf16"),
     "half": fl.Chain("fp16", product="fp16", accumulator="fp16"),

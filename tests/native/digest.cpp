@@ -35,7 +35,7 @@ class Run {
 
   Digests all() {
     for (const Exponents range : kRanges) {
-      rounding(range), elementwise(range), chains(range), matrix_units(range), nnpi(range);
+      rounding(range), elementwise(range), chains(range), matrix_units(range), embeddings(range);
     }
     return digests_;
   }
@@ -75,12 +75,6 @@ class Run {
             halves,           chain};
   }
 
-  static Walk flat(Index size) {
-    Walk walk;
-    walk.append({size, 1, 1});
-    return walk;
-  }
-
   void rounding(Exponents range) {
     constexpr Index kSize = 1003;
     const Floats x = values(kSize, range);
@@ -101,12 +95,12 @@ class Run {
 
   void elementwise(Exponents range) {
     constexpr Index kRows = 21, kLength = 51, kSize = kRows * kLength;
-    const Floats a = values(kSize, range), b = values(kSize, kOrdinary);
+    const Floats a = values(kSize, range), b = values(kSize, kOrdinary),
+                 table = values(kHalfValues, kOrdinary);
     Floats out(kSize);
     std::vector<MufuRow> mufu_rows;  // Of no function, but of the sizes that real ones have.
     for (int i = 0; i < 128; ++i) mufu_rows.push_back({(1 << 25) + 250007 * i, 1000003 * (i + 1)});
     for (const Narrowing& to : kFormats) {
-      const MapCall map{a.data(), b.data(), out.data(), flat(kSize), to, to};
       // Values 2 and 3 are `a` and `b`, rounded. The last of `body` is rounded into `out`.
       const auto evaluate = [&](const std::vector<Instruction>& body) {
         Formula formula{{{Opcode::load, 0, {}},
@@ -135,7 +129,21 @@ class Run {
         mufu.mufu_rows = mufu_rows.data();
         evaluate({mufu}), note(named("mufu", op), out);
       }
-      k_.multiply_add(b.data(), map), note("multiply_add", out);
+      evaluate({{Opcode::fma, 0, {0, 1, 3}, 0, to}}), note("fma", out);
+      for (const Element key : {Element::half, Element::bfloat}) {
+        evaluate({{Opcode::look_up, static_cast<int>(key), {1}, 0, {}, 0, table.data()}});
+        note("look_up", out);
+      }
+      // Depending on the vectors' width, some of these lanes run side by side.
+      for (const Index lanes : {4, 6, 16, 21}) {
+        for (const Reduction op : {Reduction::sum, Reduction::dot}) {
+          Instruction sum{Opcode::reduce, static_cast<int>(op), {2}};
+          if (op == Reduction::dot) sum.operands.push_back(3);
+          sum.order = std::make_shared<Order>(in_lanes(lanes, 1, to));
+          evaluate({sum, {Opcode::binary, static_cast<int>(Binary::sub), {3, 4}}});
+          note(named("sum in lanes", sum.function), out);
+        }
+      }
       for (int op = 0; op <= static_cast<int>(Reduction::min); ++op) {
         for (const Index block : {0, 4}) {
           evaluate({{Opcode::reduce, op, {2}, 0, {}, block},
@@ -270,27 +278,16 @@ class Run {
     return x;
   }
 
-  void nnpi(Exponents range) {
-    constexpr Index kRows = 9, kLength = 77;
-    const Floats x = values(kRows * kLength, range), gamma = halves(kLength),
-                 beta = halves(kLength);
-    Floats y(x.size()), mean(kRows), deviation(kRows), table(kHalfValues);
-    k_.nnpi_layer_norm({x.data(), gamma.data(), beta.data(), y.data(), mean.data(),
-                        deviation.data(), kRows, kLength, 1e-5f, 65504});
-    note("layer norm", y), note("layer norm", mean), note("layer norm", deviation);
-    for (int function = 0; function <= static_cast<int>(TableFunction::swish); ++function) {
-      k_.tabulate(static_cast<TableFunction>(function), halves(384).data(), table.data());
-      k_.look_up(table.data(), x.data(), y.data(), x.size());
-      note(named("table", function), table), note("look_up", y);
-    }
-
+  void embeddings(Exponents range) {
+    constexpr Index kRows = 9, kLongestRow = 77;
+    const Floats x = values(kRows * kLongestRow, range), weights = halves(kRows);
     constexpr Index kColumns = 40, kIndices[] = {0, 3, 8, 3, 1, 2, 7}, kOffsets[] = {0, 2, 2, 7};
     for (const int bits : {4, 8, 16, 32}) {
-      for (int pooling = 0; pooling <= static_cast<int>(Pooling::nnpi); ++pooling) {
+      for (int pooling = 0; pooling <= static_cast<int>(Pooling::fused); ++pooling) {
         Floats out(3 * kColumns);
         const Index row_bytes = (kColumns + (bits <= 8 ? 8 : 0)) * bits / 8;
         if (k_.pool_rows({reinterpret_cast<const std::uint8_t*>(x.data()), bits, row_bytes,
-                          kColumns, kIndices, kOffsets, 3, gamma.data(), out.data(),
+                          kColumns, kIndices, kOffsets, 3, weights.data(), out.data(),
                           static_cast<Pooling>(pooling), pooling ? kClampedHalf : kSingle,
                           false})) {
           note(named("pool_rows", 10 * bits + pooling), out);

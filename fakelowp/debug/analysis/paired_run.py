@@ -164,6 +164,6 @@ def _groups(placement: Placement) -> Iterable[list[ir.Node]]:
         for node, target in placement.targets.items()
         if target
     }
-    chains = {last: [*fused.chain, last] for last, fused in find_fusions(profiles).items()}
+    chains = {last: fused.chain for last, fused in find_fusions(profiles).items()}
     absorbed = {node for chain in chains.values() for node in chain[:-1]}
     return (chains.get(node, [node]) for node in placement.targets if node not in absorbed)

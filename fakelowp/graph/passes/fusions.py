@@ -1,73 +1,83 @@
-"""The fusions that a profile names because they change results."""
+"""Finds the chains of nodes that a profile's `fusions` name."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
-from fakelowp._types import Array
-from fakelowp.arithmetic.profiles import Fusion, Profile
-from fakelowp.graph.nodes import attributes_of, constant_of
-from fakelowp.ops.devices.nnpi import int8
-
-_QUANTIZERS = "QuantizeLinear", "Int8Quantize"
-
-# The chain that must precede a quantiser, and what replaces its last node and the quantiser.
-_FUSIONS: dict[Fusion, tuple[Sequence[str], Callable[..., Array]]] = {
-    "tanh-quantize": (["Tanh"], int8.tanh_and_quantize),
-    "dequantize-swish-quantize": (["DequantizeLinear", "Swish"], int8.swish_and_quantize),
-}
+from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.nodes import attributes_of, constant_of, operator_of
+from fakelowp.graph.passes.rounding_marks import unrounded_of
+from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE
+from fakelowp.ops.core.implementations import FusedNode, Fusion, registered_fusion
 
 
 class Fused(NamedTuple):
+    """`chain` begins with the nodes that need only precede the fusion."""
+
+    fusion: Fusion
     chain: list[ir.Node]
-    function: Callable[..., Array]
-    scale: Array
-    zero_point: Array
 
     @property
-    def activation(self) -> ir.Node:
-        return self.chain[-1]
+    def replaced(self) -> list[ir.Node]:
+        return self.chain[len(self.fusion.after) :]
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        """Those that come from outside."""
+        first, *later = self.replaced
+        values = [*first.inputs, *(value for node in later for value in node.inputs[1:])]
+        return [value for value in values if value is not None]
 
 
 def find_fusions(profiles: Mapping[ir.Node, Profile]) -> dict[ir.Node, Fused]:
-    """By quantiser. Each node of a chain has a profile that names it, and has no other reader."""
-    found = {}
-    for fusion, (chain, function) in _FUSIONS.items():
-        willing = {node: None for node, profile in profiles.items() if fusion in profile.fusions}
-        for node in willing:
-            parameters = node.op_type in _QUANTIZERS and _parameters(node)
-            if parameters and (nodes := _chain_before(node, chain, willing)):
-                found[node] = Fused(nodes, function, *parameters)
+    """By their last nodes. Of two fusions that want a node, the one named first has it."""
+    found, taken = {}, set[ir.Node]()
+    for name in dict.fromkeys(name for profile in profiles.values() for name in profile.fusions):
+        fusion = registered_fusion(name)
+        willing = {node for node, profile in profiles.items() if name in profile.fusions} - taken
+        for node in profiles:
+            if not (chain := _chain_ending_at(node, (*fusion.after, *fusion.chain), willing)):
+                continue
+            fused = Fused(fusion, chain)
+            if fusion.when is None or fusion.when(*map(as_fused_node, fused.replaced)):
+                found[node] = fused
+                taken.update(chain)
+                willing.difference_update(chain)
     return found
 
 
-def _parameters(quantizer: ir.Node) -> tuple[Array, Array] | None:
-    """Only a quantiser to uint8 with one constant scale and zero point is fused."""
-    given = [constant_of(value) for value in quantizer.inputs[1:] if value is not None]
-    scale, zero_point = [*given, np.zeros((), np.uint8)][:2]
-    if scale is None or zero_point is None or scale.size != 1 or zero_point.size != 1:
+def as_fused_node(node: ir.Node) -> FusedNode:
+    """As it is known before any run."""
+    operator = operator_of(node)
+    assert operator is not None
+    inputs = [
+        None if value is None else ... if value.const_value is None else constant_of(value)
+        for value in node.inputs
+    ]
+    return FusedNode(node.op_type, tuple(inputs), operator.defaults | dict(attributes_of(node)))
+
+
+def _chain_ending_at(
+    node: ir.Node | None, op_types: Sequence[Collection[str]], willing: Collection[ir.Node]
+) -> list[ir.Node]:
+    """Empty if there is none. A step of a larger kernel is in no chain."""
+    chain = []
+    for choices in reversed(op_types):
+        if node is None or node not in willing or node.op_type not in choices:
+            return []
+        if operator_of(node) is None or unrounded_of(node) != ROUNDS_EVERYWHERE:
+            return []
+        chain.append(node)
+        node = _private_producer(node)
+    return chain[::-1]
+
+
+def _private_producer(reader: ir.Node) -> ir.Node | None:
+    """The node whose first output is the reader's first input, if it gives nothing else."""
+    value = reader.inputs[0] if reader.inputs else None
+    producer = None if value is None else value.producer()
+    if producer is None or producer.outputs[0] is not value:
         return None
-    unsigned = zero_point.dtype in (np.uint8, np.int32) and attributes_of(quantizer).get(
-        "output_dtype", 0
-    ) in (0, 2)
-    usable = unsigned and scale.item() > 0 and zero_point.item() in int8.TANH_ZERO_POINTS
-    return (scale.reshape(()), zero_point.reshape(())) if usable else None
-
-
-def _chain_before(
-    reader: ir.Node, chain: Sequence[str], emulated: Collection[ir.Node]
-) -> list[ir.Node] | None:
-    nodes = []
-    for op_type in reversed(chain):
-        value = reader.inputs[0]
-        producer = None if value is None else value.producer()
-        if value is None or producer is None or producer not in emulated:
-            return None
-        if producer.op_type != op_type or attributes_of(producer).get("alpha", 1) != 1:
-            return None
-        if len(value.uses()) != 1 or value.is_graph_output():
-            return None
-        nodes.append(reader := producer)
-    return nodes[::-1]
+    readers = sum(len(y.uses()) + y.is_graph_output() for y in producer.outputs)
+    return producer if readers == 1 else None

@@ -23,16 +23,16 @@ from fakelowp.graph.nodes import (
     operator_of,
     outside_reads,
 )
-from fakelowp.graph.passes.fusions import Fused, find_fusions
+from fakelowp.graph.passes.fusions import find_fusions
 from fakelowp.graph.passes.rounding_marks import unrounded_of
 from fakelowp.graph.passes.selection import labels_of, profile_for
+from fakelowp.graph.runtime.fused_steps import fused_step
 from fakelowp.graph.runtime.program import Program, Step
 from fakelowp.graph.runtime.widening import as_declared, as_widened, narrowing, widens
 from fakelowp.kernels import is_native
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.binding import Binding
-from fakelowp.ops.core.context import Context
 
 
 @ieee_defaults
@@ -50,7 +50,7 @@ def compile_nodes(
     """
     profiles = {node: profile_for(node, profile) for node in nodes}
     fusions = find_fusions(profiles)
-    absorbed = {fused.activation for fused in fusions.values()}
+    absorbed = {node for fused in fusions.values() for node in fused.replaced[:-1]}
     constants, steps = Constants(), []
     widened = set[ir.Value]()
     if open_edges:
@@ -61,16 +61,16 @@ def compile_nodes(
         takes_widened = widens(node, its_profile, widened)
         if its_profile.widens and not takes_widened and not moves_data(node):
             its_profile = replace(its_profile, dtypes="auto")
-        first = fusions[node].activation if node in fusions else node
+        inputs = fusions[node].inputs if node in fusions else node.inputs
         if node in fusions:
-            step = _fused_step(node, fusions[node], kernels, its_profile, constants)
+            step = fused_step(fusions[node], kernels, its_profile, constants.find)
         else:
             step = node_step(node, kernels, its_profile, constants)
         if takes_widened:
-            step = as_widened(step, node) if moves_data(node) else step
+            step = as_widened(step, node) if moves_data(node) and node not in fusions else step
             widened.update(filter(is_16_bits, node.outputs))
         elif widened:
-            step = as_declared(step, widened.intersection(first.inputs))
+            step = as_declared(step, widened.intersection(inputs))
         # A widened result is not folded, so that each reader can take it in its own way.
         if step.reads or not widened.isdisjoint(node.outputs):
             steps.append(step)
@@ -100,6 +100,9 @@ class Constants:
     def get(self, value: ir.Value) -> Array:
         array = constant_of(value)
         return self._folded[name_of(value)] if array is None else array
+
+    def find(self, value: ir.Value) -> Array | None:
+        return self.get(value) if value in self else None
 
     def fold(self, step: Step) -> None:
         self._folded.update({name: _frozen(x) for name, x in step.execute({}).items()})
@@ -158,17 +161,3 @@ def node_step(
         for position, value in fixed.items():
             arguments[position] = constants.prepared(value, position, binding)
     return Step(run, arguments, [name_of(value) for value in node.outputs], describe(node))
-
-
-def _fused_step(
-    quantizer: ir.Node, fused: Fused, kernels: Kernels, profile: Profile, constants: Constants
-) -> Step:
-    ctx = Context(kernels, profile.resolve())
-
-    def run(x: Array) -> list[Array]:
-        return [fused.function(ctx, ctx.widen(x), fused.scale, fused.zero_point)]
-
-    arguments = [
-        constants.get(v) if v in constants else v.name for v in fused.activation.inputs if v
-    ]
-    return Step(run, arguments, [name_of(quantizer.outputs[0])], describe(quantizer))

@@ -14,15 +14,12 @@ from fakelowp.kernels.native.kernels import (
     evaluate,
     instruction_set,
     integer_dot,
-    mac,
-    nnpi_layer_norm,
     num_threads,
     pack,
     pool_rows,
     reduce,
     round,
     set_num_threads,
-    table_function,
 )
 
 __all__ = [
@@ -31,13 +28,10 @@ __all__ = [
     "evaluate",
     "instruction_set",
     "integer_dot",
-    "mac",
-    "nnpi_layer_norm",
     "num_threads",
     "pack",
     "pool_rows",
     "reduce",
     "round",
     "set_num_threads",
-    "table_function",
 ]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 from fakelowp import _native
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Rounding
-from fakelowp.arithmetic.devices.nnpi_tables import TableFunction, coefficients
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import (
@@ -171,36 +169,6 @@ def integer_dot(a: Array, b: Array, unit: IntegerUnit = "exact") -> NDArray[np.i
         _native.dot(left, right, None, part, *how, None, None, None)
         total += part.astype(np.int64)
     return total
-
-
-def mac(a: Floats, b: Floats, c: Floats, read: Conversion, write: Conversion) -> Floats:
-    out = empty(a.shape)
-    _native.multiply_add(
-        np.ascontiguousarray(a), b, c, out, native_conversion(read), native_conversion(write)
-    )
-    return out
-
-
-@cache
-def _table(function: TableFunction, instruction_set: str) -> Floats:
-    table = empty((1 << 16,))
-    _native.tabulate(_native.TableFunction[function], coefficients(function), table)
-    return table
-
-
-def table_function(function: TableFunction, x: Floats) -> Floats:
-    out = empty(x.shape)
-    _native.look_up(_table(function, _native.instruction_set()), np.ascontiguousarray(x), out)
-    return out
-
-
-def nnpi_layer_norm(
-    x: Floats, affine: tuple[Floats, Floats] | None, epsilon: float, half: Conversion
-) -> tuple[Floats, Floats, Floats]:
-    gamma, beta = (round(part, half) for part in affine) if affine else (None, None)
-    results = empty(x.shape), empty(x.shape[:1]), empty(x.shape[:1])
-    _native.nnpi_layer_norm(np.ascontiguousarray(x), gamma, beta, *results, epsilon, half.overflow)
-    return results
 
 
 def pool_rows(bags: Bags, pooling: Pooling, read: Conversion, flush_subnormals: bool) -> Floats:

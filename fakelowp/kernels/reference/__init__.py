@@ -3,18 +3,14 @@
 from fakelowp.kernels.reference.dot import dot, integer_dot, pack
 from fakelowp.kernels.reference.elementwise import evaluate, reduce
 from fakelowp.kernels.reference.embedding import pool_rows
-from fakelowp.kernels.reference.nnpi import mac, nnpi_layer_norm, table_function
 from fakelowp.kernels.reference.rounding import round
 
 __all__ = [
     "dot",
     "evaluate",
     "integer_dot",
-    "mac",
-    "nnpi_layer_norm",
     "pack",
     "pool_rows",
     "reduce",
     "round",
-    "table_function",
 ]

@@ -9,7 +9,6 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP16
 from fakelowp.kernels.protocol import Bags, Pooling
-from fakelowp.kernels.reference.nnpi import multiply_add
 from fakelowp.kernels.reference.rounding import convert, fma
 
 _Map = Callable[[Array], Array]
@@ -30,9 +29,9 @@ def pool_rows(bags: Bags, pooling: Pooling, read: Conversion, flush_subnormals: 
     lengths, columns = np.diff(bags.offsets), bags.columns
     weights = np.ones(len(bags.indices), np.float32) if bags.weights is None else bags.weights
 
-    # NNPI alternates between two sums if a row is short, and its codes fill whole words.
+    # One alternates between two sums if a row is short, and its codes fill whole words.
     fills_words = columns * bags.bits % _WORD_BITS == 0
-    two_sums = pooling == "nnpi" and columns <= _WIDEST_WITH_TWO_SUMS and fills_words
+    two_sums = pooling == "fused" and columns <= _WIDEST_WITH_TWO_SUMS and fills_words
 
     # From +0, each bag adds its rows in the order of its indices.
     sums = np.zeros((2, len(lengths), columns), np.float32)
@@ -43,7 +42,7 @@ def pool_rows(bags: Bags, pooling: Pooling, read: Conversion, flush_subnormals: 
         sums[which, active] = add_rows(sums[which, active], rows, weights[entries, None])
 
     # Two of the poolings round once more at the end.
-    if pooling == "nnpi":
+    if pooling == "fused":
         return to_storage(sums[0] + sums[1])
     if pooling == "fp32_sum" and bags.bits > 8:
         return to_storage(sums[0])
@@ -117,10 +116,17 @@ def _add_quantized_rows(
         scale, bias = to_storage(scale), to_storage(bias)
     weighted_scale, weighted_bias = to_storage(scale * weights), to_storage(bias * weights)
 
-    # Accumulate: by NNPI's multiply-add, in float32, or rounding every step.
-    if pooling == "nnpi":
-        return multiply_add(weighted_scale, codes, multiply_add(bias, weights, sums))
+    # Accumulate: by fused multiply-adds, in float32, or rounding every step.
+    if pooling == "fused":
+        return _multiply_add(weighted_scale, codes, _multiply_add(bias, weights, sums))
     if pooling == "fp32_sum":
         return np.asarray(sums + weighted_scale * codes + weighted_bias)
     entries = to_storage(to_storage(weighted_scale * codes) + weighted_bias)
     return to_storage(sums + entries)
+
+
+def _multiply_add(a: Array, b: Array, c: Array) -> Floats:
+    """Rounds a * b + c to float64, then to fp16's precision. It never overflows or gives -0."""
+    wide = np.multiply(a, b, dtype=np.float64) + c
+    last_bit = np.maximum(np.frexp(wide)[1] - 1, FP16.min_exponent) - FP16.mantissa_bits
+    return np.asarray(np.ldexp(np.rint(np.ldexp(wide, -last_bit)), last_bit) + 0.0, np.float32)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.orders import Order
 from fakelowp.kernels.reference.orders import Summation, of_arrays, rounded
@@ -27,7 +28,7 @@ def sum_rows(order: Order, x: Array) -> Array:
 def dot_rows(order: Order, x: Array, y: Array) -> Array:
     def extend(total: Array, terms: Sequence[int], accumulator: Format) -> Array:
         for k in terms:
-            total = rounded(fma(x[..., k, None], y[..., k, None], total), accumulator)
+            total = fma(x[..., k, None], y[..., k, None], total, Conversion(accumulator))
         return total
 
     return of_arrays((*x.shape[:-1], 1), extend).in_order(order, x.shape[-1])

@@ -15,6 +15,7 @@ from fakelowp.kernels.protocol import Pooling
 from fakelowp.ops.api.arrays import like, to_declared, to_floats, to_numpy
 from fakelowp.ops.core.checks import checked_affine
 from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.implementations import implements
 from fakelowp.ops.custom import embedding
 
 
@@ -126,7 +127,7 @@ def layer_norm(
     assert values is not None
     if beta is not None and gamma is None:
         gamma = np.ones_like(beta)
-    if get_profile(profile).operators == "nnpi":  # Caffe2's operator is the one that NNPI defines.
+    if implements(get_profile(profile), "LayerNorm"):  # Its affine step is optional too.
         name = "LayerNorm"
         beta = np.zeros_like(gamma) if gamma is not None and beta is None else beta
     else:
@@ -163,14 +164,14 @@ def embedding_bag(
     *,
     mode: embedding.Mode = "sum",
     bits: Literal[4, 8] | None = None,
-    arithmetic: Pooling | None = None,
+    arithmetic: Pooling | Literal["nnpi"] | None = None,
     profile: ProfileLike = DEFAULT_PROFILE,
     backend: str = "native",
 ) -> ArrayLike:
     """Row m of the result pools the rows of `table` named by the next `lengths[m]` indices.
 
     Give `bits` for a table from `quantize_rowwise`. `arithmetic` replaces the profile's own way
-    of summing by another of NNPI's.
+    of summing by one of those in docs/nnpi.md; "nnpi" is another name for "fused".
     """
     one_of("mode", mode, get_args(embedding.Mode))
     ctx = Context(get_kernels(backend), get_profile(profile).resolve())
@@ -182,7 +183,8 @@ def embedding_bag(
     )
     width = 0 if bits is None else _checked_bits(bits)
     if arithmetic:
-        return like(embedding.pool(ctx, *inputs, width, mode, arithmetic), table)
+        pooling: Pooling = "fused" if arithmetic == "nnpi" else arithmetic
+        return like(embedding.pool(ctx, *inputs, width, mode, pooling), table)
     return like(
         run_operator("EmbeddingBag", profile, backend, *inputs, bits=width, mode=mode), table
     )

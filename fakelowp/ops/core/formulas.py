@@ -1,7 +1,7 @@
 """Float32 formulas inside an operator, written with Python's infix operators."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 import numpy as np
@@ -18,6 +18,7 @@ from fakelowp.kernels.formulas import (
     Binary,
     Comparison,
     Fold,
+    Formula,
     FormulaBuilder,
     LookUp,
     Opcode,
@@ -36,6 +37,7 @@ Operand: TypeAlias = "Term | float"
 
 # A longer chain, such as the sum of a large window, is evaluated in parts.
 _DEEPEST = 128
+_FORMULAS_KEPT = 256
 _UNARY = get_args(Unary)
 
 
@@ -151,12 +153,17 @@ class Term:
             raise ValueError("a table needs at least one value")
         return self._derived("look_up", table, self)
 
-    def look_up_code(self, format: FormatLike, values: Any) -> "Term":
-        """`values` has one for each code of fp16 or bf16. Any NaN has the code of the plain one."""
+    def look_up_code(self, format: FormatLike, values: Any, raw_nan: bool = False) -> "Term":
+        """`values` has one for each code of fp16 or bf16. Any NaN has the code of the plain one.
+
+        With `raw_nan`, which is quicker, it has some NaN's code of its own sign. The sign of a NaN
+        that arithmetic has made depends on the kernels and the processor.
+        """
         table = LookUp(_as_bytes(values), get_format(format))
         if table.key not in (FP16, BF16) or len(table.array) != CODES:
             raise ValueError(f"a table by code needs fp16 or bf16, and {CODES} values")
-        return self._derived("look_up", table, self.where(self.equals(self), math.nan))
+        key = self if raw_nan else self.where(self.equals(self), math.nan)
+        return self._derived("look_up", table, key)
 
     def apply(self, name: FunctionName | Unary) -> "Term":
         """The function as the profile defines it."""
@@ -186,9 +193,11 @@ class Term:
             return self._along_rows(fold, self._sorted(axes))
         return self._reduced(fold, self._sorted(axes))
 
-    def dot(self, other: "Term", axes: Sequence[int], order: Order | None = None) -> "Term":
-        """The sum of `self * other`, of one shape, by fused multiply-adds."""
-        if other.shape != self.shape:
+    def dot(self, other: Operand, axes: Sequence[int], order: Order | None = None) -> "Term":
+        """The sum of `self * other`, by fused multiply-adds, each rounded once to the order's
+        accumulator. `other` has the same shape, or is one number."""
+        other = self._term(other)
+        if other.shape not in (self.shape, ()):
             raise ValueError(f"dot needs one shape, not {self.shape} and {other.shape}")
         fold = Fold("dot", order or self.numerics_of_sum(axes).sums)
         return self._along_rows(fold, self._sorted(axes), other)
@@ -223,7 +232,8 @@ class Term:
         if axes == [len(shape) - 1] and self.shape[-1] > 1:
             return Term(self.ctx, "reduce", fold, shape, operands)
         last, length = range(len(shape) - len(axes), len(shape)), self.length(axes)
-        moved = (np.moveaxis(x.values, axes, last) for x in operands)
+        whole = (x.values if x.shape else np.broadcast_to(x.values, self.shape) for x in operands)
+        moved = (np.moveaxis(x, axes, last) for x in whole)
         rows = [Term.of(self.ctx, x.reshape(math.prod(shape), length)) for x in moved]
         folded = Term(self.ctx, "reduce", fold, (math.prod(shape), 1), rows)
         return Term.of(self.ctx, folded.values.reshape(shape))
@@ -257,26 +267,62 @@ def _as_bytes(values: Any) -> bytes:
 
 def evaluate(terms: Sequence[Term]) -> list[Floats]:
     """New arrays for terms over the same rows, which then share their common steps."""
-    if len({term._row for term in terms} - {1}) > 1 or len({term.shape[:-1] for term in terms}) > 1:
+    if not _share_rows(terms):
         return [evaluate([term])[0] for term in terms]
     writer = _Writer()
-    formula = writer.builder.finish([writer.number_of(term) for term in terms])
-    return terms[0].ctx.kernels.evaluate(formula, writer.inputs)
+    return terms[0].ctx.kernels.evaluate(writer.formula_of(terms), writer.inputs)
+
+
+def _share_rows(terms: Sequence[Term]) -> bool:
+    lengths, rows = {term._row for term in terms} - {1}, {term.shape[:-1] for term in terms}
+    return len(lengths) <= 1 and len(rows) <= 1
+
+
+# A formula, and the positions of its inputs among a function's arrays.
+_written: dict[tuple[Any, ...], tuple[Formula, list[int]]] = {}
+
+
+def evaluate_function(
+    function: Callable[..., Sequence[Term]], ctx: "Context", *arrays: Array, **settings: Hashable
+) -> list[Floats]:
+    """`evaluate(function(*terms, **settings))`, with a term for each array, not yet rounded.
+
+    Writing a long formula can take longer than running it, so it is kept for the next call. It must
+    depend on nothing but the shapes, the settings and `ctx.numerics`.
+    """
+    key = function, ctx.numerics, *settings.items(), *(x.shape for x in arrays)
+    if (found := _written.get(key)) is None:
+        given = [Term.of(ctx, x) for x in arrays]
+        terms, writer = function(*given, **settings), _Writer()
+        formula = writer.formula_of(terms)
+        if not _share_rows(terms) or not set(writer.loads) <= set(given):
+            return evaluate(terms)  # It takes several formulas.
+        if len(_written) >= _FORMULAS_KEPT:
+            _written.clear()
+        found = _written[key] = formula, list(map(given.index, writer.loads))
+    return ctx.kernels.evaluate(found[0], [arrays[i] for i in found[1]])
 
 
 class _Writer:
     """A recursive closure would be a cycle, and keep the inputs until a garbage collection."""
 
     def __init__(self) -> None:
-        self.builder, self.inputs = FormulaBuilder(), list[Array]()
+        self.builder, self.loads = FormulaBuilder(), list[Term]()
         self._numbers: dict[int, int] = {}
+
+    @property
+    def inputs(self) -> list[Array]:
+        return [term._detail for term in self.loads]
+
+    def formula_of(self, terms: Sequence[Term]) -> Formula:
+        return self.builder.finish([self.number_of(term) for term in terms])
 
     def number_of(self, term: Term) -> int:
         if id(term) not in self._numbers:
             detail = term._detail
             if term._opcode == "load":
-                self.inputs.append(detail)
-                detail = len(self.inputs) - 1
+                self.loads.append(term)
+                detail = len(self.loads) - 1
             operands = map(self.number_of, term._operands)
             self._numbers[id(term)] = self.builder.add(term._opcode, detail, *operands)
         return self._numbers[id(term)]

@@ -1,15 +1,15 @@
-"""The door for a device's own operators and functions. The built-in devices come through it too.
+"""The door for a device's own operators, functions and fusions. The built-in devices use it too.
 
 A profile holds only names. A name is found among what has been registered; failing that, the
 module that an installed package offers under it is imported. So no file can name a path to import.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from fakelowp._messages import listing, unknown
 from fakelowp.arithmetic.formats import Format, FormatLike, get_format
@@ -33,7 +33,10 @@ _BUILT_IN = {
     "torch-a100": "fakelowp.ops.devices.torch_cuda",
     "torch-h100": "fakelowp.ops.devices.torch_cuda",
 }
+# Fusions whose names do not begin with their package's.
+_PACKAGE_OF = {"tanh-quantize": "nnpi", "dequantize-swish-quantize": "nnpi"}
 
+_OpTypes: TypeAlias = Sequence[str | Sequence[str]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -65,6 +68,32 @@ class Implementation:
         return {name: value for name, value in values.items() if name in self._keywords}
 
 
+class FusedNode(NamedTuple):
+    """One node of a fusion's chain.
+
+    Attributes:
+        inputs: Arrays, None for an absent one, and `...` for one that has no value: the result of
+            the node before, and in a condition whatever is not a constant of the model.
+        attributes: With defaults filled in.
+    """
+
+    op_type: str
+    inputs: tuple[Any, ...]
+    attributes: Mapping[str, Any]
+
+    def input(self, position: int) -> Any:
+        """None for an optional input that the node leaves out, even at the end."""
+        return self.inputs[position] if position < len(self.inputs) else None
+
+
+class Fusion(NamedTuple):
+    name: str
+    after: tuple[tuple[str, ...], ...]
+    chain: tuple[tuple[str, ...], ...]
+    when: Callable[..., bool] | None
+    function: Callable[..., Any]
+
+
 @dataclass
 class _Device:
     operators: dict[str, Implementation] = field(default_factory=dict)
@@ -73,6 +102,7 @@ class _Device:
 
 _devices: dict[str, _Device] = {}
 _functions: dict[str, Callable[["Term"], "Term"]] = {}
+_fusions: dict[str, Fusion] = {}
 # A set has its name while its module is still being imported, perhaps by another thread.
 _imported: set[str] = set()
 
@@ -81,6 +111,14 @@ def _device(name: str) -> _Device:
     if not isinstance(name, str) or not name or name.lower() == GENERAL:
         raise ValueError(f"implementations need a name of their own, such as 'acme', not {name!r}")
     return _devices.setdefault(name.lower(), _Device())
+
+
+def _check_operator(op_type: str) -> None:
+    from fakelowp.ops.core import catalog  # noqa: F401
+
+    known = sorted({known for _, known in REGISTERED})
+    if op_type not in known:
+        raise unknown("operator", op_type, known)
 
 
 def implementation(
@@ -105,11 +143,8 @@ def implementation(
             powers = ctx.read(x).apply("exp")
             return ctx.write(powers / powers.sum([axis]))
     """
-    from fakelowp.ops.core import catalog  # noqa: F401
-
-    known = sorted({known for _, known in REGISTERED})
-    if op_type != OTHER_OPERATORS and op_type not in known:
-        raise unknown("operator", op_type, known)
+    if op_type != OTHER_OPERATORS:
+        _check_operator(op_type)
     device = _device(name)
 
     def register(function: _Function) -> _Function:
@@ -145,9 +180,55 @@ def function(name: str) -> Callable[[_Function], _Function]:
     return register
 
 
+def fusion(
+    name: str, chain: _OpTypes, *, after: _OpTypes = (), when: Callable[..., bool] | None = None
+) -> Callable[[_Function], _Function]:
+    """Registers one kernel for a chain of nodes, for profiles that have `name` in their `fusions`.
+
+    Each node's result must be the first input of the next, and nothing else may read it. The
+    function takes a `Context` and a `FusedNode` for each node, whose floats are float32 and not yet
+    rounded. It returns the last node's outputs.
+
+    Args:
+        name: The package's name, a dot, and the fusion's own.
+        chain: Two or more operator types, in order. A list in place of one means any of those.
+        after: Operator types that must come before the chain in the same way, but run as usual.
+        when: Takes the `FusedNode`s as the model is compiled, and says whether to fuse them.
+
+    Example:
+        @fl.ops.fusion("acme.mul-add", ["Mul", "Add"])
+        def multiply_add(ctx, mul, add):
+            a, b, c = map(ctx.read, (*mul.inputs, add.inputs[1]))
+            return ctx.write(a.fma(b, c))
+    """
+    if not isinstance(name, str) or ("." not in name and name not in _PACKAGE_OF):
+        raise ValueError(f"a fusion's name has a dot, as in 'acme.mul-add'; not {name!r}")
+    before, replaced = _op_types("after", after), _op_types("chain", chain)
+    if len(replaced) < 2:
+        raise ValueError("chain needs two operators or more; for one, register an implementation")
+    if when is not None and not callable(when):
+        raise TypeError(f"when must be a function of the chain's nodes, not {when!r}")
+
+    def register(definition: _Function) -> _Function:
+        _fusions[name.lower()] = Fusion(name, before, replaced, when, definition)
+        return definition
+
+    return register
+
+
+def _op_types(argument: str, given: _OpTypes) -> tuple[tuple[str, ...], ...]:
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"{argument} must be a list of operator types, not {given!r}")
+    places = tuple(tuple(x) if isinstance(x, list | tuple) else (x,) for x in given)
+    for choices in places:
+        for op_type in choices:
+            _check_operator(op_type)
+    return places
+
+
 def _found(kind: str, name: str, registered: Mapping[str, Any]) -> Any:
     name = name.lower()
-    package = name.partition(".")[0].partition("@")[0]
+    package = _PACKAGE_OF.get(name) or name.partition(".")[0].partition("@")[0]
     if package in _BUILT_IN:
         if name not in registered or package not in _imported:
             import_module(_BUILT_IN[package])
@@ -158,7 +239,8 @@ def _found(kind: str, name: str, registered: Mapping[str, Any]) -> Any:
         for entry_point in entry_points(group=ENTRY_POINTS, name=package):
             entry_point.load()
     if name not in registered:
-        known = sorted({*registered, *([GENERAL, *_BUILT_IN] if kind == "operators" else [])})
+        built_in = {"operators": [GENERAL, *_BUILT_IN], "fusion": [*_PACKAGE_OF]}.get(kind, [])
+        known = sorted({*registered, *built_in})
         raise UnknownNameError(
             f"the profile names the {kind} {name!r}, which nothing has registered. Import the"
             f" module that does, or install a package with the entry point {package!r} in the"
@@ -172,9 +254,18 @@ def registered_function(name: str) -> Callable[["Term"], "Term"]:
     return definition
 
 
+def registered_fusion(name: str) -> Fusion:
+    found: Fusion = _found("fusion", name, _fusions)
+    return found
+
+
 def _device_named(name: str) -> _Device:
     device: _Device = _found("operators", name, _devices)
     return device
+
+
+def implements(profile: Profile, op_type: str) -> bool:
+    return profile.operators != GENERAL and op_type in _device_named(profile.operators).operators
 
 
 def find_implementation(numerics: Numerics, op_type: str) -> Implementation | None:
@@ -200,6 +291,8 @@ def check_names(profile: Profile) -> None:
         for _, definition in source.functions or ():
             if isinstance(definition, str) and definition != ACCURATE:
                 registered_function(definition)
+    for name in profile.fusions:
+        registered_fusion(name)
     if profile.operators != GENERAL:
         needed = _device_named(profile.operators).storage
         if needed not in (None, profile.storage):

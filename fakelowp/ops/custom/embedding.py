@@ -19,7 +19,7 @@ POOLINGS: dict[int, tuple[Pooling, ...]] = {
     32: _PLAIN,
     16: _PLAIN,
     8: get_args(Pooling),
-    4: ("float32", "table_only", "nnpi"),
+    4: ("float32", "table_only", "fused"),
 }
 
 

@@ -28,7 +28,7 @@ from fakelowp.ops.devices.nnpi.normalization import lowered_batch_normalization
 
 
 def _fully_connected(
-    blocked: bool, g: Eager, x: Float, w: FloatWeights, b: Float, *, axis: int = 1
+    product: Callable[..., Value], g: Eager, x: Float, w: FloatWeights, b: Float, *, axis: int = 1
 ) -> Value:
     def layer(rows: Value) -> Value:
         shape = b.size, rows.shape[1]
@@ -37,10 +37,17 @@ def _fully_connected(
                 "the bias must be a vector,"
                 f" and the weights must have {shape[0]} x {shape[1]} elements"
             )
-        weights = tensor_of(w).reshape(shape).T
-        return blocked_gemm(g.ctx, rows, weights, b) if blocked else g.op("Gemm", rows, weights, b)
+        return product(g, rows, tensor_of(w).reshape(shape).T, b)
 
     return dense.on_rows(g, x, axis, layer)
+
+
+def _gemm(g: Eager, *inputs: Value) -> Value:
+    return g.op("Gemm", *inputs)
+
+
+def _blocked_gemm(g: Eager, a: Value, b: Value, c: Value, *, in_half: bool = False) -> Value:
+    return blocked_gemm(g.ctx, a, b, c, in_half)
 
 
 def _binary(op_type: str, *also: type) -> Callable[..., Value]:
@@ -138,10 +145,15 @@ def _fake(
     )
 
 
-_fake("Fp16FCAcc32NNPI", "FC", partial(_fully_connected, False))
-_fake("Fp16FCAcc16NNPI", "FC", partial(_fully_connected, False), "nnpi-acc16")
-_fake("Fp16FCAcc32", "FC", partial(_fully_connected, True))
-_fake("Fp16FCAcc16", "FC", partial(_fully_connected, True), "nnpi-acc16")
+_fake("Fp16FCAcc32NNPI", "FC", partial(_fully_connected, _gemm))
+_fake("Fp16FCAcc16NNPI", "FC", partial(_fully_connected, _gemm), "nnpi-acc16")
+_fake("Fp16FCAcc32", "FC", partial(_fully_connected, _blocked_gemm))
+_fake(
+    "Fp16FCAcc16",
+    "FC",
+    partial(_fully_connected, partial(_blocked_gemm, in_half=True)),
+    "nnpi-acc16",
+)
 _fake("BatchMatMulFP16Fake", "BatchMatMul")
 _fake("BatchMatMulFP16Acc32Fake", "BatchMatMul")
 _fake("BatchMatMulFP16Acc16Fake", "BatchMatMul", profile="nnpi-acc16")
@@ -177,10 +189,10 @@ _LOOK_UPS: list[tuple[str, str, Pooling, tuple[str, ...]]] = [
     ("Fused8BitRowwise", "FakeFP16", "fp32_sum", quantized.REDUCERS),
     ("Fused8BitRowwise", "FakeFP16AccFP16", "fp16_sum", quantized.REDUCERS),
     ("Fused8BitRowwise", "FakeFP16AccInvScaleFP16", "fp16_sum_inverse_scale", _SUMS),
-    ("Fused8BitRowwise", "FakeFP16NNPI", "nnpi", _SUMS),
+    ("Fused8BitRowwise", "FakeFP16NNPI", "fused", _SUMS),
     ("Fused8BitRowwise", "FakeFP32NNPI", "float32", _SUMS),
     ("Fused8BitRowwise", "FakeFP16EmbeddingOnly", "table_only", _SUMS),
-    ("Fused4BitRowwise", "FakeFP16NNPI", "nnpi", _SUMS),
+    ("Fused4BitRowwise", "FakeFP16NNPI", "fused", _SUMS),
     ("Fused4BitRowwise", "FakeFP16EmbeddingOnly", "table_only", _SUMS),
 ]
 for _table, _suffix, _pooling, _reducers in _LOOK_UPS:

@@ -1,4 +1,4 @@
-"""Fully connected layers, sums, activations and embedding bags."""
+"""Fully connected layers, sums, the logit and embedding bags."""
 
 import decimal
 from functools import partial, reduce
@@ -8,7 +8,6 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import TO_FP16, TO_FP32
-from fakelowp.arithmetic.devices.nnpi_tables import TableFunction
 from fakelowp.arithmetic.formats import FP16
 from fakelowp.arithmetic.units import Chain
 from fakelowp.kernels.protocol import Packed, Pooling
@@ -16,23 +15,19 @@ from fakelowp.ops.core.checks import check_float
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.implementations import implementation
 from fakelowp.ops.custom.embedding import Mode, pool
-from fakelowp.ops.standard import activations
 from fakelowp.ops.standard.products import matmul
 
 _BLOCK = 128
+_HALF_BLOCKS = Chain(FP16, product=FP16, accumulator=FP16, flush_products=True)
 
 
 def _flushed(x: Array) -> Array:
     return np.where(np.abs(x) >= FP16.smallest_normal, x, np.float32(0))
 
 
-def _sums_in_half(ctx: Context) -> bool:
-    return isinstance(ctx.numerics.unit, Chain) and ctx.numerics.unit.flush_sums
-
-
-def _bias(ctx: Context, c: Array) -> Array:
+def _bias(ctx: Context, c: Array, flush: bool) -> Array:
     beta = (ctx.read(c) + 0).values
-    return _flushed(beta) if _sums_in_half(ctx) else beta
+    return _flushed(beta) if flush else beta
 
 
 @implementation("nnpi", "Gemm", takes_packed=True)
@@ -43,19 +38,16 @@ def gemm(
     if attributes.get("alpha", 1) != 1 or attributes.get("beta", 1) != 1 or a.dtype.kind in "iu":
         return matmul.gemm(ctx, a, b, c, **attributes)
     a, b = matmul.gemm_operands(a, b, c, attributes.get("transA", 0), attributes.get("transB", 0))
-    return ctx.matmul(a, b, TO_FP16, start=None if c is None else _bias(ctx, c))
+    # The bias is the first sum, so a unit that flushes its sums flushes it too.
+    flushes_sums = isinstance(ctx.numerics.unit, Chain) and ctx.numerics.unit.flush_sums
+    return ctx.matmul(a, b, TO_FP16, start=None if c is None else _bias(ctx, c, flushes_sums))
 
 
-def blocked_gemm(ctx: Context, a: Array, b: Array, c: Array) -> Array:
+def blocked_gemm(ctx: Context, a: Array, b: Array, c: Array, in_half: bool) -> Array:
     """The emulator's fully connected layers without NNPI in their names: k goes in blocks, and
-    the bias comes last."""
+    the bias comes last. The sums are `in_half`, or else in float32."""
     matmul.gemm_operands(a, b, c, 0, 0)
-    in_half = _sums_in_half(ctx)
-    unit = (
-        Chain(FP16, product=FP16, accumulator=FP16, flush_products=True)
-        if in_half
-        else ctx.numerics.unit
-    )
+    unit = _HALF_BLOCKS if in_half else Chain(FP16)
     total = np.zeros((len(a), b.shape[1]), np.float32)
     for k in range(0, len(b), _BLOCK):
         block = ctx.kernels.dot(
@@ -63,7 +55,8 @@ def blocked_gemm(ctx: Context, a: Array, b: Array, c: Array) -> Array:
         )
         so_far = ctx.float32(_flushed(total) if in_half else total)
         total = (so_far + ctx.float32(block)).convert(TO_FP16 if in_half else TO_FP32)
-    sums, bias = ctx.float32(_flushed(total) if in_half else total), ctx.float32(_bias(ctx, c))
+    sums = ctx.float32(_flushed(total) if in_half else total)
+    bias = ctx.float32(_bias(ctx, c, flush=in_half))
     return (sums.rounded(TO_FP16) + bias.rounded(TO_FP16)).convert(TO_FP16)
 
 
@@ -71,20 +64,6 @@ def blocked_gemm(ctx: Context, a: Array, b: Array, c: Array) -> Array:
 def add_all(ctx: Context, *inputs: Array) -> Array:
     check_float(*inputs)
     return reduce(partial(ctx.binary, "add"), inputs, np.zeros((), np.float32))
-
-
-def _from_table(function: TableFunction, ctx: Context, x: Array) -> Array:
-    check_float(x)
-    return ctx.kernels.table_function(function, x)
-
-
-implementation("nnpi", "Sigmoid")(partial(_from_table, "sigmoid"))
-implementation("nnpi", "Tanh")(partial(_from_table, "tanh"))
-
-
-@implementation("nnpi", "Swish")
-def swish(ctx: Context, x: Array, *, alpha: float = 1.0) -> Array:
-    return _from_table("swish", ctx, x) if alpha == 1 else activations.swish(ctx, x, alpha=alpha)
 
 
 def _log(odds: float) -> float:
@@ -123,5 +102,5 @@ def embedding_bag(
     bits: Literal[0, 4, 8] = 0,
     mode: Mode = "sum",
 ) -> Array:
-    pooling: Pooling = "nnpi" if bits == 4 or (bits and mode == "sum") else "fp16_sum"
+    pooling: Pooling = "fused" if bits == 4 or (bits and mode == "sum") else "fp16_sum"
     return pool(ctx, table, indices, lengths, weights, bits, mode, pooling)

@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 
 from fakelowp._types import Array
-from fakelowp.arithmetic.conversions import TO_FP16, TO_FP32, Conversion
+from fakelowp.arithmetic.conversions import TO_FP16, Conversion
 from fakelowp.ops.core.checks import check_float, dtype_of
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.implementations import implementation
+from fakelowp.ops.core.implementations import FusedNode, fusion, implementation
 from fakelowp.ops.custom.operators import UINT8, integer_bias, integer_sums
+from fakelowp.ops.devices.nnpi.rounding import multiply_add
 from fakelowp.ops.standard import quantization
 from fakelowp.ops.standard.quantization import code_dtype, less_zero_point, spread, to_codes
 
 _TANH_LIMIT = 6.30859375
-TANH_ZERO_POINTS = range(-128, 256)
+_ZERO_POINTS = range(-128, 256)
+_QUANTIZERS = "QuantizeLinear", "Int8Quantize"
 
 
 @implementation("nnpi", "Int8Quantize")
@@ -28,8 +30,8 @@ def quantize(
 ) -> Array:
     check_float(x)
     gain, zero = (1 / ctx.float32(scale)).convert(TO_FP16), ctx.float32(zero_point).convert(read)
-    steps = ctx.kernels.mac(x, gain, zero, read, TO_FP32)
-    return to_codes(ctx.float32(steps).apply("round_away"), dtype)
+    steps = multiply_add(ctx.float32(x).rounded(read), ctx.float32(gain), ctx.float32(zero))
+    return to_codes(steps.apply("round_away"), dtype)
 
 
 @implementation("nnpi", "QuantizeLinear")
@@ -88,7 +90,7 @@ def swish_and_quantize(ctx: Context, x: Array, scale: Array, zero_point: Array) 
 def tanh_and_quantize(ctx: Context, x: Array, scale: Array, zero_point: Array) -> Array:
     """The true tanh of the magnitude is quantised, and then mirrored about the zero point."""
     check_float(x)
-    if not scale > 0 or zero_point.item() not in TANH_ZERO_POINTS:
+    if not scale > 0 or zero_point.item() not in _ZERO_POINTS:
         raise ValueError(
             "the scale must be positive and the zero point from -128 to 255,"
             f" not {scale} and {zero_point}"
@@ -98,3 +100,37 @@ def tanh_and_quantize(ctx: Context, x: Array, scale: Array, zero_point: Array) -
     steps = magnitude.apply("tanh") * (1 / ctx.float32(scale)) + zero
     codes = to_codes(steps.apply("round_away"), UINT8)
     return np.where(np.signbit(v), to_codes(2 * zero - ctx.float32(codes), UINT8), codes)
+
+
+def _parameters(quantizer: FusedNode) -> tuple[Any, Any]:
+    zero_point = quantizer.input(2)
+    return quantizer.input(1), np.zeros((), np.uint8) if zero_point is None else zero_point
+
+
+def _can_fuse(activation: FusedNode, quantizer: FusedNode) -> bool:
+    """Only a quantiser to uint8 with one constant scale and zero point is fused."""
+    scale, zero_point = _parameters(quantizer)
+    if not all(isinstance(p, np.ndarray) and p.size == 1 for p in (scale, zero_point)):
+        return False
+    output_dtype = quantizer.attributes.get("output_dtype", 0)
+    return (
+        activation.attributes.get("alpha", 1) == 1
+        and zero_point.dtype in (np.uint8, np.int32)
+        and (not output_dtype or dtype_of(output_dtype) == UINT8)
+        and scale.item() > 0
+        and zero_point.item() in _ZERO_POINTS
+    )
+
+
+@fusion("tanh-quantize", ["Tanh", _QUANTIZERS], when=_can_fuse)
+def fused_tanh(ctx: Context, tanh: FusedNode, quantizer: FusedNode) -> Array:
+    scale, zero_point = (p.reshape(()) for p in _parameters(quantizer))
+    return tanh_and_quantize(ctx, tanh.input(0), scale, zero_point)
+
+
+@fusion(
+    "dequantize-swish-quantize", ["Swish", _QUANTIZERS], after=["DequantizeLinear"], when=_can_fuse
+)
+def fused_swish(ctx: Context, swish: FusedNode, quantizer: FusedNode) -> Array:
+    scale, zero_point = (p.reshape(()) for p in _parameters(quantizer))
+    return swish_and_quantize(ctx, swish.input(0), scale, zero_point)

@@ -1,10 +1,8 @@
-from fractions import Fraction
-
 import mpmath
 import numpy as np
 import pytest
 
-from fakelowp.arithmetic.conversions import TO_FP16, TO_FP32, Conversion
+from fakelowp.arithmetic.conversions import TO_FP16, Conversion
 from fakelowp.arithmetic.formats import FP16
 from fakelowp.kernels import native, reference
 from fakelowp.kernels.formulas import Formula, Instruction
@@ -22,18 +20,6 @@ def _quiet():
         yield
 
 
-def test_mac_against_fractions(rng, isa):
-    a, b, c = (sample(rng, "wide", (3000,), FP16) for _ in range(3))
-    a[0], b[0], c[0] = 1025 * 32, 1.5 * 2**15, -(2**-24)  # A tie, unless c survives in float64.
-    expected = []
-    for x, y, z in zip(a.tolist(), b.tolist(), c.tolist(), strict=True):
-        t = x * y + z
-        step = Fraction(2) ** (max(mpmath.frexp(t)[1] - 1, -14) - 10)
-        expected.append(float(round(Fraction(t) / step) * step))
-    for kernels in reference, native:
-        assert_same_bits(kernels.mac(a, b, c, TO_FP32, TO_FP32), expected)
-
-
 def test_tanh_of_every_half_is_correctly_rounded_to_float32():
     x = np.arange(18000, dtype=np.uint16).view(np.float16).astype(np.float32)
     tanh = Formula((Instruction("load", 0), Instruction("unary", "tanh", (0,))), (1,))
@@ -41,22 +27,6 @@ def test_tanh_of_every_half_is_correctly_rounded_to_float32():
         reference.evaluate(tanh, [x])[0],
         np.float32([mpmath.tanh(v) for v in x.tolist()]),
     )
-
-
-@pytest.mark.parametrize("length", [1, 31, 32, 50, 300])
-def test_layer_norm(length, rng, isa):
-    for kind in KINDS:
-        x = sample(rng, kind, (20, length), FP16) * np.float32(2) ** rng.integers(
-            -3, 9, (20, 1), np.int8
-        )
-        affine = tuple(sample(rng, kind, (length,), FP16) for _ in range(2))
-        for half in CLAMPS:
-            for given in None, affine:
-                results = (
-                    kernels.nnpi_layer_norm(x, given, 1e-5, half) for kernels in (native, reference)
-                )
-                for actual, expected in zip(*results, strict=True):
-                    assert_same_bits(actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +51,7 @@ def test_embedding_sums(bits, pooling, rng, isa):
 
 @pytest.mark.parametrize("columns", [44, 108])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_nnpi_embedding_sums_round_once(bits, columns, rng, isa):
+def test_fused_embedding_sums_round_once(bits, columns, rng, isa):
     """Products are ties in fp16, decided by a sum too small for float32 to keep beside them.
 
     The largest ones take a sum beyond fp16's range and back.
@@ -95,7 +65,7 @@ def test_nnpi_embedding_sums_round_once(bits, columns, rng, isa):
     weights = rng.choice(np.array([1, 1.5, -1.5], np.float32), offsets[-1])
     bags = Bags(table, bits, rng.integers(0, 60, offsets[-1]), offsets, weights)
     for half in CLAMPS:
-        assert_same_bits(*(k.pool_rows(bags, "nnpi", half, False) for k in (native, reference)))
+        assert_same_bits(*(k.pool_rows(bags, "fused", half, False) for k in (native, reference)))
 
 
 def test_integer_dot_is_exact(rng, isa):
