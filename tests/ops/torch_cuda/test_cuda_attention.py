@@ -135,7 +135,7 @@ def test_heads_may_lie_side_by_side(synthetic_mufu):
 def test_blocks_of_heads_change_nothing(hides, synthetic_mufu, monkeypatch):
     case = Case("h100", "fp16", 4, 2, 270, 270, 8, 2, hides, batch=2)
     whole = run_case(case)
-    monkeypatch.setattr("fakelowp.ops.devices.torch_cuda.attention.tiles._SCORES_AT_ONCE", 1 << 14)
+    monkeypatch.setattr("fakelowp.ops.devices.torch_cuda.attention.tiles.SCORES_AT_ONCE", 1 << 14)
     assert_same(run_case(case), whole)
 
 

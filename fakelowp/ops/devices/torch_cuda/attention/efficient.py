@@ -4,6 +4,7 @@ A query visits the tiles of keys from the first to the last. As in FlashAttentio
 largest score so far, and shrinks its sums whenever that grows.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term, evaluate
 from fakelowp.ops.devices.torch_cuda.attention.tiles import (
     LOG2_E,
+    SCORES_AT_ONCE,
     causally_hidden,
     in_blocks,
     in_causal_blocks,
@@ -35,6 +37,7 @@ _SMALL_HEAD, _SMALL_KEY_TILE, _KEY_TILE = 64, 64, 128
 _LARGEST_IN_REGISTERS = 128
 _QUERY_BLOCK, _QUERY_BLOCK_IN_MEMORY = 64, 32
 _INSTRUCTION_DEPTH = 8  # It uses mma.m16n8k8, which is half of a block of Hopper's.
+_MOST_TILES_AT_ONCE = 32
 _WARP_COLUMNS = 32
 _WARP_SUM = Lanes(4, run=2, combine=Neighbours())
 
@@ -69,26 +72,50 @@ def attention(ctx: Context, heads: Heads, is_causal: bool) -> Array:
 
 
 def _steps(ctx: Context, heads: Heads, tile_size: int, is_causal: bool) -> Iterator[_Step]:
-    """Whatever hides keys is a mask that is added to the scores, unless it `is_causal`."""
+    rows = heads.q.shape[:-1]
     top, total = ctx.float32(HIDDEN), ctx.float32(0)
-    for tile in tiles(heads.keys, tile_size):
-        scores = product(ctx, heads.q, heads.k_columns[..., tile]) * heads.scale
-        if is_causal:
-            numbers = np.arange(tile.start, tile.stop, dtype=np.float32)
-            scores = causally_hidden(scores, numbers, heads.last)
-        else:
-            scores = scores + heads.bias(ctx, tile)
-        exponents = scores * LOG2_E
-        largest = exponents.reduce("max", [-1]).maximum(top)
-        shrink = exp2(top - largest).where(top < largest, 1)
-        powers, *of_rows = evaluate([exp2(exponents - zero_if_hidden(largest)), largest, shrink])
-        top, shrink = map(ctx.float32, of_rows)
+    for keys, width in _spans(heads.keys, tile_size, math.prod(rows)):
+        exponents = _exponents(ctx, heads, keys, is_causal).values.reshape(*rows, -1, width)
+        powers, tops, shrinks = _powers(ctx.float32(exponents), top)
+        top = ctx.float32(tops[..., -1:, :])
+        warps = (ctx.float32(powers[..., columns]) for columns in tiles(width, _WARP_COLUMNS))
+        sums = evaluate([warp.sum([-1], _WARP_SUM) for warp in warps])
+        for number, tile in enumerate(tiles(keys.stop - keys.start, width)):
+            shrink = ctx.float32(shrinks[..., number, :])
+            total = sum((ctx.float32(x[..., number, :]) for x in sums), total * shrink)
+            values = heads.v_rows[..., keys.start + tile.start : keys.start + tile.stop, :]
+            yield _Step(powers[..., number, :], values, total, shrink)
 
-        total = total * shrink
-        for columns in tiles(powers.shape[-1], _WARP_COLUMNS):
-            total = total + ctx.float32(powers[..., columns]).sum([-1], _WARP_SUM)
-        total = ctx.float32(total.values)
-        yield _Step(powers, heads.v_rows[..., tile, :], total, shrink)
+
+def _spans(keys: int, tile_size: int, rows: int) -> list[tuple[slice, int]]:
+    """Runs of equal tiles, and their width. In decoding, a single tile is too little work."""
+    count = min(max(SCORES_AT_ONCE // (rows * tile_size), 1), _MOST_TILES_AT_ONCE)
+    rest = keys % tile_size
+    whole = [(span, tile_size) for span in tiles(keys - rest, count * tile_size)]
+    return [*whole, (slice(keys - rest, keys), rest)] if rest else whole
+
+
+def _exponents(ctx: Context, heads: Heads, keys: slice, is_causal: bool) -> Term:
+    """Whatever hides keys is a mask that is added to the scores, unless it `is_causal`."""
+    scores = product(ctx, heads.q, heads.k_columns[..., keys]) * heads.scale
+    if not is_causal:
+        return (scores + heads.bias(ctx, keys)) * LOG2_E
+    numbers = np.arange(keys.start, keys.stop, dtype=np.float32)
+    return causally_hidden(scores, numbers, heads.last) * LOG2_E
+
+
+def _powers(exponents: Term, before: Term) -> list[Array]:
+    """From [..., tiles, keys], and the largest exponent before them. Also gives the largest after
+    each tile, and the factor by which that shrinks earlier sums."""
+    ctx, count = exponents.ctx, exponents.shape[-2]
+    largest = exponents.reduce("max", [-1])
+    if count > 1:
+        is_earlier = ctx.float32(np.tri(count, k=-1, dtype=bool))
+        earlier = ctx.float32(largest.values.mT).where(is_earlier, HIDDEN).reduce("max", [-1])
+        before = ctx.float32(earlier.maximum(before).values)
+    top = largest.maximum(before)
+    shrink = exp2(before - top).where(before < top, 1)
+    return evaluate([exp2(exponents - zero_if_hidden(top)), top, shrink])
 
 
 def _reciprocal(total: Term) -> Term:

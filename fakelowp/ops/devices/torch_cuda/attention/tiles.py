@@ -14,7 +14,7 @@ from fakelowp.ops.standard.products.attention_inputs import HIDDEN, Heads
 
 LOG2_E = math.log2(math.e)
 # Every tile costs several kernel calls, so larger blocks than usual pay.
-_SCORES_AT_ONCE = 1 << 18
+SCORES_AT_ONCE = 1 << 18
 
 
 def tiles(keys: int, size: int) -> list[slice]:
@@ -41,7 +41,7 @@ def causally_hidden(scores: Term, keys: Array, last: Array | None) -> Term:
 
 
 def in_blocks(heads: Heads, function: Callable[[Heads], Array], keys_at_once: int) -> Array:
-    return heads.in_blocks(function, min(keys_at_once, heads.keys), _SCORES_AT_ONCE)
+    return heads.in_blocks(function, min(keys_at_once, heads.keys), SCORES_AT_ONCE)
 
 
 def in_causal_blocks(
