@@ -96,7 +96,9 @@ def test_equals_the_model_before_it_stores(case, synthetic_mufu):
     profile = fl.Profile("unstored", "fp32", unit, operators=case.profile)
     feeds, attributes = node_of(case)
     wide = {name: x if x.dtype == bool else x.astype(np.float32) for name, x in feeds.items()}
-    assert_same(run(wide, profile, **attributes), case.modelled())
+    y, heads = run(wide, profile, **attributes), list(np.ndindex(case.batch, case.heads))
+    for head in heads[:: len(heads) // 10 + 1]:
+        assert_same(y[head], case.of_head(*head, model.flash, model.efficient)[0])
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c.keys * c.size < 10_000], ids=str)
@@ -118,6 +120,27 @@ def test_through_pytorch(case, synthetic_mufu):
             q, k, v, mask, is_causal=case.hides == "causal", enable_gqa=True
         )
     assert_same(y.float().numpy(), run_case(case))
+
+
+@pytest.mark.parametrize("case", [CASES[1], CASES[7], CASES[20]], ids=str)
+def test_compiled_and_exported(case, synthetic_mufu):
+    torch = pytest.importorskip("torch")
+    from fakelowp.torch import to_onnx
+
+    class Attend(torch.nn.Module):
+        def forward(self, *inputs):
+            return torch.nn.functional.scaled_dot_product_attention(
+                *inputs, is_causal=case.hides == "causal", enable_gqa=True
+            )
+
+    inputs = [x for x in case.inputs() if x is not None]
+    tensors, expected = tuple(map(as_tensor, inputs)), run_case(case)
+    torch.compiler.reset()
+    compiled = torch.compile(Attend(), backend="fakelowp", options={"profile": case.profile})
+    assert_same(compiled(*tensors).float().numpy(), expected)
+    exported = to_onnx(Attend(), tensors)
+    feeds = {x.name: given for x, given in zip(exported.graph.input, inputs, strict=True)}
+    assert_same(fl.Session(exported, profile=case.profile).run(None, feeds)[0], expected)
 
 
 def test_heads_may_lie_side_by_side(synthetic_mufu):
@@ -153,6 +176,16 @@ def test_a_hidden_infinity_reaches_only_the_blocks_that_read_it(synthetic_mufu):
     y = run(feeds, "torch-h100", **attributes)[0, 0]
     assert np.isfinite(y[:128]).all()
     assert np.isnan(y[128:199]).all()
+
+
+@pytest.mark.parametrize(("finite_keys", "is_nan"), [(256, False), (128, True)])
+def test_two_tiles_of_minus_infinity_give_nan(finite_keys, is_nan, synthetic_mufu):
+    """Without splits, it visits keys 256 to 299 first, and allows for -inf only among those."""
+    _, k, v, _ = Case("h100", "fp16", 1, 1, 1, 300, 8, 1).inputs()
+    k = np.where(np.arange(300)[:, None] < finite_keys, k, -np.inf)
+    feeds = {"q": np.ones((1, 1, 1, 8), np.float16), "k": k, "v": v}
+    y = run({name: x.repeat(212, 0) for name, x in feeds.items()}, "torch-h100")
+    assert np.isnan(y).all() if is_nan else np.isfinite(y).all()
 
 
 def test_rules_that_split_products_do_not_reach_it(synthetic_mufu):

@@ -45,6 +45,14 @@ class _Kernel(NamedTuple):
     combining_lanes: int
 
 
+class _Tiling(NamedTuple):
+    """The keys in a tile. Only in the first `masked` tiles that it visits does the kernel allow for
+    a largest score of -inf; in a later one, infinite inputs that cause it give NaN."""
+
+    size: int
+    masked: int
+
+
 # By the largest head that each takes. The zeros that pad a smaller one change no sum.
 _KERNELS = {
     32: _Kernel(128, 256, 8),
@@ -55,6 +63,7 @@ _KERNELS = {
     256: _Kernel(64, 64, 32),
 }
 LARGEST_HEAD = max(_KERNELS)
+_LARGEST_EVEN_HEAD = 128  # Up to this, there is a kernel for sizes that need no padding.
 
 _QUERY_BLOCK, _SPLIT_QUERY_BLOCK = 128, 64
 _OTHER_QUERY_BLOCKS = {("h100", 256): 64}
@@ -80,13 +89,20 @@ def attention(ctx: Context, heads: Heads, gpu: Gpu) -> Array:
     tile_count = math.ceil(heads.keys / kernel.split_key_tile)
     splits = count_splits(blocks, tile_count, gpu.multiprocessors)
 
+    tile, query_block = kernel.split_key_tile, _SPLIT_QUERY_BLOCK
     if splits == 1:
         tile = kernel.key_tile
         query_block = _OTHER_QUERY_BLOCKS.get((gpu.name, largest), _QUERY_BLOCK)
-        compute = partial(_unsplit, ctx, tile)
-    else:
-        tile, query_block = kernel.split_key_tile, _SPLIT_QUERY_BLOCK
-        compute = partial(_split, ctx, kernel, math.ceil(tile_count / splits) * tile)
+    is_even = size == largest <= _LARGEST_EVEN_HEAD and not (
+        queries % query_block or heads.keys % tile
+    )
+    on_the_diagonal = math.ceil(query_block / tile) + (0 if is_even else 1)
+    tiling = _Tiling(tile, masked=1 if heads.last is None else on_the_diagonal)
+
+    compute = partial(_unsplit, ctx, tiling)
+    if splits > 1:
+        length = math.ceil(tile_count / splits) * tile
+        compute = partial(_split, ctx, tiling, length, kernel.combining_lanes)
     whole = partial(in_blocks, function=compute, keys_at_once=tile * splits)
     return whole(heads) if heads.last is None else in_causal_blocks(heads, whole, query_block, tile)
 
@@ -105,22 +121,18 @@ def count_splits(blocks: int, tile_count: int, multiprocessors: int) -> int:
     return next(n for n, full in zip(counts, fullness, strict=True) if full >= enough)
 
 
-def _unsplit(ctx: Context, tile: int, heads: Heads) -> Array:
-    output, _ = _attend(ctx, heads, slice(0, heads.keys), 1, tile)
+def _unsplit(ctx: Context, tiling: _Tiling, heads: Heads) -> Array:
+    output, _ = _attend(ctx, heads, slice(0, heads.keys), 1, tiling)
     return ctx.write(output)
 
 
-def _split(ctx: Context, kernel: _Kernel, length: int, heads: Heads) -> Array:
+def _split(ctx: Context, tiling: _Tiling, length: int, lanes: int, heads: Heads) -> Array:
     """Each split has `length` keys, but the last may have fewer."""
     whole, rest = divmod(heads.keys, length)
     runs = (slice(0, whole * length), whole), (slice(whole * length, heads.keys), min(rest, 1))
-    parts = [
-        evaluate(_attend(ctx, heads, keys, count, kernel.split_key_tile))
-        for keys, count in runs
-        if count
-    ]
+    parts = [evaluate(_attend(ctx, heads, keys, count, tiling)) for keys, count in runs if count]
     outputs, logs = (np.concatenate(arrays, _SPLITS) for arrays in zip(*parts, strict=True))
-    weights = _shares(ctx.float32(logs.swapaxes(_SPLITS, -1)), kernel.combining_lanes)
+    weights = _shares(ctx.float32(logs.swapaxes(_SPLITS, -1)), lanes)
     rows = weights.values.swapaxes(_SPLITS, -2), outputs.swapaxes(_SPLITS, -2)
     return _fused_product(ctx, *rows, write=ctx.numerics.storage)
 
@@ -134,7 +146,7 @@ def _shares(logs: Term, lanes: int) -> Term:
 
 
 def _attend(
-    ctx: Context, heads: Heads, keys: slice, count: int, tile_size: int
+    ctx: Context, heads: Heads, keys: slice, count: int, tiling: _Tiling
 ) -> tuple[Term, Term]:
     """Cuts `keys` into `count` equal splits, and gives each one's result and log-sum-exp.
 
@@ -157,17 +169,17 @@ def _attend(
         """PyTorch's build keeps these products from fusing with the subtraction."""
         return exp2(scores * (scale * LOG2_E) - base * (scale * LOG2_E))
 
-    *others, first = tiles(k.shape[-2], tile_size)
+    *others, first = tiles(k.shape[-2], tiling.size)
     scores = scores_of(first)
     largest = scores.reduce("max", [-1])
     powers, top = evaluate([powers_of(scores, zero_if_hidden(largest)), largest])
     sums, output = _thread_sums(ctx, powers), product(ctx, powers, v[..., first, :])
 
-    for tile in reversed(others):
+    for visited, tile in enumerate(reversed(others), 1):
         scores, before = scores_of(tile), ctx.float32(top)
         largest = scores.reduce("max", [-1]).maximum(before)
         base = zero_if_hidden(largest)
-        shrink = exp2((before - base) * (scale * LOG2_E))
+        shrink = exp2((before - (base if visited < tiling.masked else largest)) * (scale * LOG2_E))
         powers, top, factor = evaluate([powers_of(scores, base), largest, shrink])
         shrink = ctx.float32(factor)
         start = sums.fma(shrink, ctx.float32(powers[..., _FIRST_OF_EACH_THREAD]))
