@@ -10,6 +10,8 @@ from fakelowp.arithmetic.devices.matrix_units import matrix_unit
 from fakelowp.arithmetic.formats import Format, get_format
 from fakelowp.arithmetic.functions import Steps, Table
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.quantization.recipes import Recipe, get_recipe
+from fakelowp.arithmetic.quantization.scalings import Scaling
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import Select
 from fakelowp.arithmetic.units import (
@@ -25,6 +27,7 @@ from fakelowp.arithmetic.units import (
 )
 from fakelowp.errors import (
     CastProfileWarning,
+    DequantizedRecipeWarning,
     HostFallbackWarning,
     UndescribedKernelWarning,
     UnmatchedRuleWarning,
@@ -33,6 +36,7 @@ from fakelowp.kernels import get_num_threads, set_num_threads
 from fakelowp.ops import matmul, mma, round
 
 if TYPE_CHECKING:
+    from fakelowp.debug.calibration import calibrate
     from fakelowp.debug.diff.diffing import diff
     from fakelowp.debug.explain import explain
     from fakelowp.debug.probe.search import probe
@@ -51,6 +55,7 @@ __all__ = [
     "Backend",
     "CastProfileWarning",
     "Chain",
+    "DequantizedRecipeWarning",
     "ExactSum",
     "Format",
     "FusedPairSum",
@@ -60,7 +65,9 @@ __all__ = [
     "PairwiseSum",
     "PhasedSum",
     "Profile",
+    "Recipe",
     "Rule",
+    "Scaling",
     "Select",
     "Session",
     "Steps",
@@ -68,6 +75,7 @@ __all__ = [
     "UndescribedKernelWarning",
     "UnmatchedRuleWarning",
     "WidenedSum",
+    "calibrate",
     "compare",
     "diff",
     "explain",
@@ -75,6 +83,7 @@ __all__ = [
     "get_format",
     "get_num_threads",
     "get_profile",
+    "get_recipe",
     "matmul",
     "matrix_unit",
     "mma",
@@ -91,6 +100,7 @@ __all__ = [
 _LAZY = {
     "Backend": "graph.backends",
     "Session": "graph.session",
+    "calibrate": "debug.calibration",
     "compare": "testing.compare.comparison",
     "diff": "debug.diff.diffing",
     "explain": "debug.explain",

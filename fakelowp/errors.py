@@ -9,6 +9,7 @@ from typing import Any
 
 __all__ = [
     "CastProfileWarning",
+    "DequantizedRecipeWarning",
     "FakelowpError",
     "HostFallbackWarning",
     "InputError",
@@ -83,6 +84,10 @@ class UnmatchedRuleWarning(UserWarning):
 
 class UndescribedKernelWarning(UserWarning):
     """The real device would run a kernel that the profile does not describe."""
+
+
+class DequantizedRecipeWarning(UserWarning):
+    """The device has no unit for a recipe, so its products take dequantised operands."""
 
 
 class CastProfileWarning(UserWarning):

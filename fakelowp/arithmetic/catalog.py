@@ -10,7 +10,7 @@ from typing import TypeAlias
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.devices import nnpi, torch_cpu, torch_cuda
 from fakelowp.arithmetic.devices.evidence import BY_OPERATOR, Evidence
-from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units
+from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units, scaled_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
 from fakelowp.arithmetic.orders import WITHOUT_DRIFT
 from fakelowp.arithmetic.profile_files import read_profile
@@ -55,10 +55,12 @@ def _device_profiles(device: str) -> Iterator[Profile]:
     """The device as models use it, and then one profile per format that a model can be cast to."""
     rows = [row for row in _DEVICE_UNITS if row[0].startswith(f"{device}-")]
     units = {unit.input: unit for _, unit, _ in rows if unit.input != FP32}
+    narrow, scaled = {f: unit for f, unit in units.items() if f.bits <= 8}, scaled_units(device)
     yield replace(
         PROFILES["ieee"],
         name=device,
         units=tuple(units.items()),
+        scaled_units=scaled,
         evidence=f"Each matrix unit has the evidence of {device}-<format>;"
         " the rest is a definition.",
     )
@@ -68,7 +70,8 @@ def _device_profiles(device: str) -> Iterator[Profile]:
         else:
             storage = FP32 if unit.input == TF32 else unit.input
             others = {half: units[half] for half in {FP16, BF16} - {storage} if half in units}
-        yield Profile(name, storage, unit, units=tuple(others.items()), evidence=evidence)
+        own = tuple((others | narrow).items())
+        yield Profile(name, storage, unit, units=own, scaled_units=scaled, evidence=evidence)
 
 
 PROFILES |= {profile.name: profile for device in DEVICES for profile in _device_profiles(device)}
@@ -93,8 +96,6 @@ for _name, _gpu in torch_cuda.TORCH_GPUS.items():
     PROFILES[_name] = torch_cuda.torch_profile(_name, PROFILES[_gpu.name])
     BY_OPERATOR[_name] = torch_cuda.EVIDENCE
 
-_WITH_TF32 = "+tf32"
-
 
 def declared_twin(profile: Profile) -> str:
     """The name of the built-in profile that runs a model as declared on the same device."""
@@ -108,13 +109,12 @@ def get_profile(name_or_toml_path: ProfileLike) -> Profile:
         return wanted
     if isinstance(wanted, str) and wanted.lower() in PROFILES:
         return PROFILES[wanted.lower()]
-    if isinstance(wanted, str) and wanted.lower().endswith(_WITH_TF32):
-        return _with_tf32(wanted.lower().removesuffix(_WITH_TF32))
+    if isinstance(wanted, str) and "+" in wanted and not _is_path(wanted):
+        return _with_option(*wanted.rsplit("+", 1))
     if not isinstance(wanted, str | os.PathLike):
         raise TypeError(f"profile must be a name, a TOML file's path or a Profile, not {wanted!r}")
-    path = Path(wanted)
-    if path.suffix.lower() == ".toml" or path.is_file():
-        return read_profile(path)
+    if _is_path(wanted):
+        return read_profile(Path(wanted))
     if f"{str(wanted).lower()}-acc32" in PROFILES:
         raise UnknownNameError(
             f"unknown profile {wanted!r}, which is a format; did you mean '{wanted}-acc32'?"
@@ -123,20 +123,37 @@ def get_profile(name_or_toml_path: ProfileLike) -> Profile:
     raise unknown("profile", str(wanted), [*PROFILES, "the path of a .toml file"])
 
 
+def _is_path(name: str | os.PathLike[str]) -> bool:
+    return Path(name).suffix.lower() == ".toml" or Path(name).is_file()
+
+
 def is_built_in_profile(profile: Profile) -> bool:
     """Whether its name alone gives this very arithmetic."""
-    found = PROFILES.get(profile.name.removesuffix(_WITH_TF32))
-    if found and profile.name.endswith(_WITH_TF32) and TF32 in dict(found.units):
-        found = replace(found, name=profile.name, tf32=True)
-    return found == profile and not profile.legacy
+    if profile.name.partition("+")[0] not in PROFILES or _is_path(profile.name):
+        return False
+    try:
+        return get_profile(profile.name) == profile and not profile.legacy
+    except UnknownNameError:
+        return False
 
 
-@cache
-def _with_tf32(device: str) -> Profile:
-    capable = [name for name, profile in PROFILES.items() if TF32 in dict(profile.units)]
-    if device not in capable:
-        raise unknown("GPU with tf32:", device, capable)
-    return replace(PROFILES[device], name=device + _WITH_TF32, tf32=True)
+def _with_option(base: str, option: str) -> Profile:
+    """What follows a plus is tf32, or a recipe."""
+    is_built_in = base.lower().partition("+")[0] in PROFILES
+    return (_cached_option if is_built_in else _optioned)(base, option.lower())
+
+
+def _optioned(base: str, option: str) -> Profile:
+    profile = get_profile(base)
+    if option != "tf32":
+        return profile.quantized(option)
+    if TF32 not in dict(profile.units):
+        capable = [name for name, other in PROFILES.items() if TF32 in dict(other.units)]
+        raise unknown("GPU with tf32:", base, capable)
+    return replace(profile, name=f"{profile.name}+tf32", tf32=True)
+
+
+_cached_option = cache(_optioned)
 
 
 def in_float32(profile: Profile) -> Profile:

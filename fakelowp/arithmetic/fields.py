@@ -1,7 +1,8 @@
 """Checks that the records apply to their own fields."""
 
+import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 from fakelowp._messages import unknown
 
@@ -12,6 +13,16 @@ def whole_number(name: str, value: object, low: int, high: int) -> int:
     if not low <= int(value) <= high:
         raise ValueError(f"{name} must be from {low} to {high}, not {value}")
     return int(value)
+
+
+def real_number(name: str, value: object) -> float:
+    """Every NaN is one object, so that tables which hold it can be equal."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    try:
+        return math.nan if math.isnan(value) else float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
 
 
 def check_integer(record: object, field: str, low: int, high: int) -> None:

@@ -1,31 +1,21 @@
 """A device's elementary functions: tables, and formulas of exact steps."""
 
 import ast
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
-from fakelowp._messages import unknown
-from fakelowp.arithmetic.conversions import Mode
-from fakelowp.arithmetic.fields import check_choice, check_integer, one_of, settle
-from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format, check_format, get_format
+from fakelowp.arithmetic.fields import check_choice, check_integer, one_of, real_number, settle
+from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format, check_format
+from fakelowp.arithmetic.steps import FUNCTION_NAMES, FunctionName, checked_steps, parse_steps
 
-FunctionName = Literal[
-    "exp", "exp2", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos",
-    "sqrt", "rsqrt", "reciprocal", "silu", "gelu", "gelu_tanh",
-]  # fmt: skip
-FUNCTION_NAMES: tuple[FunctionName, ...] = get_args(FunctionName)
 ACCURATE = "accurate"
 
 Interpolation = Literal["linear", "nearest", "floor"]
 
 CODES = 1 << 16
 _MOST_ENTRIES = CODES + 1
-_MOST_CHARACTERS = 8192
-_DEEPEST_STEP = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +51,10 @@ class Table:
     def __post_init__(self) -> None:
         for name in "low", "high", "below", "above":
             if (value := getattr(self, name)) is not None:
-                settle(self, name, _number(name, value))
+                settle(self, name, real_number(name, value))
         if isinstance(self.values, str | Mapping) or not hasattr(self.values, "__len__"):
             raise TypeError(f"values must be a list of numbers, not {self.values!r}")
-        settle(self, "values", tuple(_number("each of values", x) for x in self.values))
+        settle(self, "values", tuple(real_number("each of values", x) for x in self.values))
         check_integer(self, "entries", 0, _MOST_ENTRIES)
         if self.of is not None:
             check_choice(self, "of", FUNCTION_NAMES)
@@ -110,26 +100,6 @@ class Table:
         return hash((self.size, self.values[:: self.size // 16 + 1]))
 
 
-def _number(name: str, value: object) -> float:
-    """Every NaN is one object, so that tables which hold it can be equal."""
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    try:
-        return math.nan if math.isnan(value) else float(value)
-    except OverflowError:
-        raise ValueError(f"{name} is too large for a float") from None
-
-
-# The exact operations that steps may call, with the number of their arguments.
-PRIMITIVES = {
-    "abs": 1, "floor": 1, "ceil": 1, "rint": 1, "exponent": 1, "min": 2, "max": 2, "copysign": 2,
-    "ldexp": 2, "fma": 3, "where": 3,
-}  # fmt: skip
-_ARITHMETIC = ast.Add, ast.Sub, ast.Mult, ast.Div
-_COMPARISONS = ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq
-CONSTANTS = {"inf": math.inf, "nan": math.nan}
-
-
 @dataclass(frozen=True)
 class Steps:
     """A function of `x` as a formula, each of whose operations is rounded to float32.
@@ -148,12 +118,7 @@ class Steps:
     table: Table | None = None
 
     def __post_init__(self) -> None:
-        steps = self.steps.strip().splitlines() if isinstance(self.steps, str) else self.steps
-        if not isinstance(steps, list | tuple) or not all(isinstance(s, str) for s in steps):
-            raise TypeError(f"steps must be a list of texts, not {steps!r}")
-        settle(self, "steps", tuple(step.strip() for step in steps if step.strip()))
-        if not 0 < sum(map(len, self.steps)) <= _MOST_CHARACTERS:
-            raise ValueError(f"steps must have from 1 to {_MOST_CHARACTERS} characters")
+        settle(self, "steps", checked_steps(self.steps))
         if not isinstance(self.table, Table | None):
             raise TypeError(f"table must be an fl.Table, not {self.table!r}")
         self.parsed  # noqa: B018
@@ -161,66 +126,7 @@ class Steps:
     @cached_property
     def parsed(self) -> list[tuple[str, ast.expr]]:
         """Each step's name and expression."""
-        names, parsed = {"x", *CONSTANTS}, []
-        for number, step in enumerate(self.steps, 1):
-            try:
-                name, expression = _assignment(step, is_last=number == len(self.steps))
-                self._check(expression, names, _DEEPEST_STEP)
-            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-                reason = error.msg if isinstance(error, SyntaxError) else error
-                raise ValueError(f"steps: in {step!r}: {reason}") from None
-            names.add(name)
-            parsed.append((name, expression))
-        return parsed
-
-    def _check(self, node: ast.expr, names: set[str], depth: int) -> None:
-        operands: Sequence[ast.expr] = ()
-        match node:
-            case _ if not depth:
-                raise ValueError("it nests too deeply; give its parts names")
-            case ast.Constant(value) if type(value) in (int, float):
-                _number("a constant", value)
-            case ast.Name(name):
-                if name not in names:
-                    raise unknown("name", name, sorted(names))
-            case ast.UnaryOp(ast.USub(), operand):
-                operands = [operand]
-            case ast.BinOp(left, op, right) if isinstance(op, _ARITHMETIC):
-                operands = [left, right]
-            case ast.Compare(left, [op], [right]) if isinstance(op, _COMPARISONS):
-                operands = [left, right]
-            case ast.Call(ast.Name("round"), [operand, *options], []):
-                rounding_in(options)
-                operands = [operand]
-            case ast.Call(ast.Name(name), operands, []):
-                arities = PRIMITIVES | dict.fromkeys(FUNCTION_NAMES, 1)
-                arities |= {"table": 1} if self.table else {}
-                if name not in arities:
-                    raise unknown("function", name, ["round", *arities])
-                if len(operands) != arities[name]:
-                    raise ValueError(f"{name} takes {arities[name]}, not {len(operands)} arguments")
-            case _:
-                raise ValueError(f"{ast.unparse(node)} is not among the operations of a step")
-        for operand in operands:
-            self._check(operand, names, depth - 1)
-
-
-def _assignment(step: str, is_last: bool) -> tuple[str, ast.expr]:
-    match ast.parse(step).body:
-        case [ast.Assign([ast.Name(name)], expression)]:
-            return name, expression
-        case [ast.Expr(expression)] if is_last:
-            return "", expression
-    raise ValueError("a step is `name = expression`, and the last may be an expression alone")
-
-
-def rounding_in(options: Sequence[ast.expr]) -> tuple[Format, Any]:
-    """The format and the mode of `round(x, 'fp16', 'toward_zero')`."""
-    texts = [x.value for x in options if isinstance(x, ast.Constant) and isinstance(x.value, str)]
-    if len(texts) != len(options) or len(texts) not in (1, 2):
-        raise ValueError("round takes a value, a format's name in quotes, and perhaps a mode")
-    format, mode = [*texts, "nearest_even"][:2]
-    return get_format(format), one_of("mode", mode, get_args(Mode))
+        return parse_steps(self.steps, ["x"], ["table"] if self.table else [])
 
 
 # Text is "accurate", or the name that a Python function is registered under.

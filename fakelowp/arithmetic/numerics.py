@@ -8,6 +8,7 @@ from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Flush, Mode
 from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.functions import Functions
 from fakelowp.arithmetic.orders import Order
+from fakelowp.arithmetic.quantization.methods import Method
 from fakelowp.arithmetic.selectors import Sizes
 from fakelowp.arithmetic.units import IntegerUnit, Unit
 
@@ -25,7 +26,8 @@ class Numerics(NamedTuple):
     """`load` rounds the node's float inputs, `storage` its results, and `operands` what enters
     `unit`. With `saturate_results`, the rounding to a declared 16-bit dtype saturates. `products`
     has a split of k in it, and is None for one walk. `by_sizes` is there if rules depend on the
-    sizes of a sum. The other fields are those of the profile."""
+    sizes of a sum, and `quantized` if there is a recipe.
+    The other fields are those of the profile."""
 
     load: Conversion
     storage: Conversion
@@ -46,12 +48,13 @@ class Numerics(NamedTuple):
     attention: Attention
     operators: str
     legacy: bool
+    quantized: Method | None = None
     by_sizes: Callable[[Sizes], "Numerics"] | None = None
 
     @property
     def cuts_k(self) -> bool:
         """Whether a product may take k otherwise than in one walk."""
-        return self.products is not None or self.by_sizes is not None
+        return (self.products, self.by_sizes, self.quantized) != (None, None, None)
 
     def for_sum(self, length: int, rows: int, columns: int = 1) -> "Numerics":
         """With the rules applied that select a sum of `length` terms for each of these outputs."""

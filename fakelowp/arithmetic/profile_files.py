@@ -15,6 +15,8 @@ from fakelowp.arithmetic.formats import FORMATS, Format
 from fakelowp.arithmetic.functions import Steps, Table
 from fakelowp.arithmetic.orders import KIND_NAMES, ORDER_KINDS
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.quantization.recipes import RECIPES, Recipe
+from fakelowp.arithmetic.quantization.scalings import IntFormat, Scaling
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import Select
 from fakelowp.arithmetic.units import FAMILY_NAMES, UNIT_FAMILIES, Unit
@@ -82,6 +84,10 @@ def _table(record: Any) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, Format) and value.name in FORMATS:
         return value.name
+    if isinstance(value, IntFormat) or (
+        isinstance(value, Recipe) and RECIPES.get(value.name) == value
+    ):
+        return str(value)
     if isinstance(value, tuple):
         return list(map(_plain, value))
     if not dataclasses.is_dataclass(value):
@@ -228,6 +234,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "where": _select,
     **dict.fromkeys(["sums", "products", "each", "combine", "rest"], _order),
     "functions": _functions,
+    "scaled_units": lambda value: list(map(_unit, value)) if isinstance(value, list) else value,
+    "recipe": lambda value: _record(Recipe, value) if isinstance(value, dict) else value,
+    **dict.fromkeys(["weights", "activations"], lambda value: _record(Scaling, value)),
     "table": lambda value: _record(Table, value),
     "attention": lambda value: _record(Attention, value),
 }

@@ -57,8 +57,10 @@ from fakelowp.arithmetic.orders import (
     chains_of_terms,
     check_order,
 )
+from fakelowp.arithmetic.quantization.methods import Method, method_for
+from fakelowp.arithmetic.quantization.recipes import NO_RECIPE, Recipe, RecipeLike, get_recipe
 from fakelowp.arithmetic.rules import SPLIT_FIELDS, Rule, combined_changes
-from fakelowp.arithmetic.selectors import NodeLabels, Selectors, Sizes, get_selects
+from fakelowp.arithmetic.selectors import NodeLabels, Select, Selectors, Sizes, get_selects
 from fakelowp.arithmetic.units import BlockUnit, Chain, IntegerUnit, Unit, check_unit, scale_of
 
 Dtypes = Literal["auto", "declared", "storage"]
@@ -69,6 +71,7 @@ _UNLABELLED = NodeLabels()
 _PARTICULAR = (
     *SPLIT_FIELDS, "bias", "load_rounding", "load_flush", "store_rounding", "store_flush",
     "products", "functions", "divide", "variance", "attention", "operators", "fusions",
+    "recipe",
     "integer_unit",
 )  # fmt: skip
 
@@ -84,6 +87,8 @@ class Profile:
         dtypes: With "declared", each tensor is rounded to its own dtype, and with "storage" to
             `storage`. "auto" is the first for a graph that has 16-bit floats, else the second.
         units: The units for operands of other formats, by format. The rest take float32 chains.
+        scaled_units: The units that take a scale for each block, for recipes.
+        recipe: Every product is quantised by it; `quantized` gives it to those with a weight.
         tf32: Whether float32 products take the unit `units["tf32"]`.
         tf32_rounding: How operands become tf32. PTX's `cvt.rna` is "nearest_away".
         integer_unit: uint8 by int8 products are "exact", or add "saturating_pairs" as AVX2 does.
@@ -118,6 +123,8 @@ class Profile:
     _: KW_ONLY
     dtypes: Dtypes = "auto"
     units: tuple[tuple[Format, Unit], ...] = ()
+    scaled_units: tuple[Unit, ...] = ()
+    recipe: Recipe | None = None
     tf32: bool = False
     tf32_rounding: Tf32Rounding = "nearest_even"
     integer_unit: IntegerUnit = "exact"
@@ -189,9 +196,15 @@ class Profile:
         for unit in self.unit, *by_format.values():
             check_unit(unit)
             if scale_of(unit):
-                raise ValueError(
-                    "a profile's unit cannot have a scale, as graphs carry none; use fl.mma"
-                )
+                raise ValueError("a unit that has a scale belongs in scaled_units, for recipes")
+        if not isinstance(self.scaled_units, list | tuple) or not all(
+            map(scale_of, self.scaled_units)
+        ):
+            raise ValueError("scaled_units must be a list of units that have a scale")
+        settle(self, "scaled_units", tuple(self.scaled_units))
+        if self.recipe is not None:
+            is_none = isinstance(self.recipe, str) and self.recipe == NO_RECIPE
+            settle(self, "recipe", None if is_none else get_recipe(self.recipe))
         for name in "split_k_tile", "promotion_interval":
             if getattr(self, name) % self.unit.block:
                 raise ValueError(
@@ -211,6 +224,26 @@ class Profile:
     def with_rules(self, *rules: Rule) -> "Profile":
         """The same profile, with these rules after its own."""
         return replace(self, rules=(*self.rules, *rules)) if rules else self
+
+    def quantized(self, recipe: RecipeLike, skip: Selectors = ()) -> "Profile":
+        """The same profile, with the forward products that have a weight quantised.
+
+        Args:
+            recipe: A name such as "nvfp4", or an `fl.Recipe`.
+            skip: Selectors of nodes or modules to leave as they are.
+
+        Example: `fl.get_profile("b200").quantized("nvfp4", skip=["lm_head"])`.
+        """
+        recipe = get_recipe(recipe)
+        with_weight = Select(weight=True, phase="forward")
+        return replace(self, name=f"{self.name}+{recipe}").with_rules(
+            Rule(with_weight, name=f"{recipe} for products with a weight", recipe=recipe),
+            *(Rule(where, recipe=NO_RECIPE) for where in get_selects(skip)),
+        )
+
+    def method_of(self, recipe: Recipe) -> Method:
+        """Where this device applies the recipe's scales."""
+        return method_for(recipe, [self.unit, *dict(self.units).values(), *self.scaled_units])
 
     def keeping_fp32(self, selectors: Selectors) -> "Profile":
         """The same profile, with a rule that keeps what each selector names in float32."""
@@ -342,6 +375,7 @@ class Profile:
             attention=self.attention,
             operators=self.operators,
             legacy=self.legacy,
+            quantized=self.recipe and self.method_of(self.recipe),
         )
 
     def _order_of_k(self, unit: Unit) -> Order | None:
@@ -370,6 +404,12 @@ class Profile:
     def rounds_float32(self) -> bool:
         """Whether tensors that are declared float32 are rounded to something narrower."""
         return self.dtypes != "declared" and self.storage != FP32
+
+    @property
+    def selects_weights(self) -> bool:
+        """Whether it has to know which operand of a product is a weight."""
+        has_recipe = self.recipe is not None or any(rule.recipe for rule in self.rules)
+        return has_recipe or any(rule.where.weight is not None for rule in self.rules)
 
     @property
     def widens(self) -> bool:

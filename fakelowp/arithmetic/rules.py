@@ -12,12 +12,14 @@ from fakelowp.arithmetic.formats import FP32, Format, check_format
 from fakelowp.arithmetic.functions import Functions, check_functions
 from fakelowp.arithmetic.numerics import Bias, Divide, Variance
 from fakelowp.arithmetic.orders import SEQUENTIAL, Order, check_order
+from fakelowp.arithmetic.quantization.recipes import NO_RECIPE, RecipeLike, get_recipe
 from fakelowp.arithmetic.selectors import Select, SelectLike, get_select
 from fakelowp.arithmetic.units import Chain, IntegerUnit, Unit, check_unit
 
 SPLIT_FIELDS = "split_k", "split_k_tile", "promotion_interval"
 # They decide the dtypes in a graph, so they cannot wait until a node runs.
-_SETTLED_EARLY = "storage", "unit", "saturate", "tf32", "plain"
+_SETTLED_EARLY = "storage", "unit", "saturate", "tf32", "recipe", "plain"
+_OUTLAST_PLAIN = "storage", "unit", "saturate", "tf32"
 _BY_SIZES = "sums", "products", *SPLIT_FIELDS, "variance", "attention"
 
 
@@ -32,6 +34,7 @@ class Rule:
             `unit` is given too, their products take the profile's unit for that format.
         unit: Their products go through this unit, whatever their operands' dtypes.
         functions: These join the profile's, or replace those of the same names.
+        recipe: Their products are quantised by it; with "none", they are not.
         plain: First drops what is particular to the device, but for its storage and float units.
 
     The other arguments are the fields of `fl.Profile`. None leaves a field as it is. Of several
@@ -63,6 +66,7 @@ class Rule:
     variance: Variance | None = None
     attention: Attention | None = None
     operators: str | None = None
+    recipe: RecipeLike | None = None
     plain: bool | None = None
 
     def __post_init__(self) -> None:
@@ -78,6 +82,8 @@ class Rule:
             check_order(self, order)
         if self.functions is not None:
             check_functions(self, "functions")
+        if self.recipe not in (None, NO_RECIPE):
+            settle(self, "recipe", get_recipe(self.recipe))
         if self.plain is not None:
             check_type(self, bool, "plain")
         for name in self.changes:
@@ -111,7 +117,7 @@ def combined_changes(rules: Sequence[Rule]) -> dict[str, Any]:
         if rule.unit:
             changes.pop("tf32", None)
         if rule.plain:
-            changes = {name: changes[name] for name in _SETTLED_EARLY if name in changes}
+            changes = {name: changes[name] for name in _OUTLAST_PLAIN if name in changes}
         own = rule.changes
         if "functions" in own:
             own["functions"] = dict(changes.get("functions", ())) | dict(own["functions"])

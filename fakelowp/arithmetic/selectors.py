@@ -15,10 +15,12 @@ Patterns: TypeAlias = str | Sequence[str]
 
 _PATTERN_FIELDS = "any", "op", "name", "module"
 _CONDITION = re.compile(
-    r"(?:^|,)\s*(any|op|name|module|phase|layout|dtype|length|rows|columns)\s*="
+    r"(?:^|,)\s*(any|op|name|module|phase|layout|weight|dtype|length|rows|columns)\s*="
 )
 _RANGE = re.compile(r"(\d*)\.\.(\d*)|(\d+)")
 ALIGNMENT = 8  # The most elements that a kernel loads at once.
+# Where a product has its weight, unless the graph says otherwise. Filters are the left operand.
+WEIGHT_SIDES: dict[str, Literal[0, 1]] = {"Conv": 0, "ConvTranspose": 0, "Gemm": 1, "MatMul": 1}
 LAYOUTS = "nn", "nt", "tn", "tt"
 
 
@@ -52,7 +54,8 @@ class NodeLabels(NamedTuple):
     """What a selector sees of a node. `aten` is the PyTorch operator that it came from, such as
     "aten.pow.Tensor_Scalar", and `module` a path of `named_modules()`. `strides` are those of
     that operator's tensors, if they are known. A product's `layout` has a letter for each operand,
-    which is "t" if that is stored transposed, and else "n"."""
+    which is "t" if that is stored transposed, and else "n". `weight` says which of the two
+    is a weight, if any."""
 
     op_type: str = ""
     name: str = ""
@@ -62,6 +65,7 @@ class NodeLabels(NamedTuple):
     layout: str = ""
     strides: tuple[tuple[int, ...], ...] = ()
     call: AtenCall = AtenCall()
+    weight: Literal[0, 1] | None = None
 
     @property
     def operators(self) -> list[str]:
@@ -113,6 +117,7 @@ class Select:
         module: A path of `named_modules()`. It includes the module's children.
         phase: "forward" or "backward".
         layout: Of a product: "nn", "nt", "tn" or "tt", with "t" for an operand stored transposed.
+        weight: Whether it is a product that has a weight.
         dtype: The format of the node's first float input, such as "bf16".
         length: The number of terms in a sum, which is k in a product: a number, or a range that
             includes its ends, such as "1..2048" or "4096..".
@@ -132,6 +137,7 @@ class Select:
     module: Patterns = ()
     phase: Phase | None = None
     layout: Patterns = ()
+    weight: bool | None = None
     dtype: Patterns = ()
     length: int | str | None = None
     rows: int | str | None = None
@@ -148,6 +154,9 @@ class Select:
             settle(self, field, patterns)
         if self.phase is not None:
             check_choice(self, "phase", get_args(Phase))
+        if self.weight is not None:
+            truth = one_of("weight", str(self.weight), ["true", "false"])
+            settle(self, "weight", truth == "true")
         settle(self, "layout", tuple(one_of("layout", x, LAYOUTS) for x in self.layout))
         try:
             settle(self, "dtype", tuple(get_format(name).name for name in self.dtype))
@@ -191,6 +200,8 @@ class Select:
         """Whatever its operands may be."""
         if self.phase not in (None, node.phase) or (self.layout and node.layout not in self.layout):
             return False
+        if self.weight not in (None, node.weight is not None):
+            return False
         # The root module's path is "", and every node lies within it.
         labels = {"op": node.operators, "name": [node.name], "module": ["", *node.modules]}
         labels["any"] = [*node.operators, node.name, *node.modules]
@@ -207,6 +218,8 @@ class Select:
         conditions = [f"{f}={p}" for f in _PATTERN_FIELDS for p in getattr(self, f)]
         if self.phase:
             conditions.append(f"phase={self.phase}")
+        if self.weight is not None:
+            conditions.append(f"weight={str(self.weight).lower()}")
         conditions += [f"{f}={name}" for f in ("layout", "dtype") for name in getattr(self, f)]
         conditions += [f"{field}={getattr(self, field)}" for field in self._size_fields]
         if len(conditions) == 1 and self.any:
@@ -236,9 +249,9 @@ def get_select(selector: SelectLike) -> Select:
     conditions: dict[str, Any] = {}
     for field, value in zip(parts[::2], parts[1::2], strict=True):
         conditions.setdefault(field, []).append(value.strip())
-    for field in conditions.keys() & {"phase", *Sizes._fields}:
+    for field in conditions.keys() & {"phase", "weight", *Sizes._fields}:
         if len(conditions[field]) > 1:
-            two = "two phases" if field == "phase" else f"two ranges of {field}"
+            two = "two phases" if field == "phase" else f"{field} twice"
             raise ValueError(f"{selector!r} names {two}; leave {field} out to select both")
         conditions[field] = conditions[field][0]
     return Select(**conditions)

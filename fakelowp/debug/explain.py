@@ -78,6 +78,8 @@ def explain(
 @ieee_defaults
 def _explained(a: Array, b: Array, index: Sequence[int], numerics: Numerics) -> Explanation:
     shape, place = matmul_shape(a.shape, b.shape), tuple(index)
+    if numerics.quantized:
+        raise ValueError("explain does not follow a recipe's scales; use the profile without it")
     if numerics.for_sum(a.shape[-1], a.size // max(a.shape[-1], 1), b.shape[-1]).products:
         raise ValueError(
             "explain follows one unbroken chain;"

@@ -18,6 +18,7 @@ from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.saving import save_model, serialized
 from fakelowp.graph.nodes import declares_16_bits, operator_objection
 from fakelowp.graph.passes.exactness import mark_exact_nodes
+from fakelowp.graph.passes.weights import mark_weights
 from fakelowp.graph.runtime.compiler import compile_nodes
 from fakelowp.kernels import KERNEL_NAMES, get_kernels
 
@@ -60,6 +61,8 @@ class KernelBackend:
         graph = load_model(model).graph
         profile = profile.for_graph(declares_16_bits(graph))
         mark_exact_nodes(graph, [profile])
+        if profile.selects_weights:
+            mark_weights(graph)
         return compile_nodes(graph, graph.outputs, get_kernels(self.name), profile)
 
 

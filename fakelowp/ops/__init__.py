@@ -23,7 +23,7 @@ from fakelowp.ops.api.layers import (
     tanh,
 )
 from fakelowp.ops.api.mma import mma
-from fakelowp.ops.api.scaling import Scaled, quantize_blocks, quantize_tensor
+from fakelowp.ops.api.scaling import Scaled, fake_quantize, quantize_blocks, quantize_tensor
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.implementations import (
@@ -45,6 +45,7 @@ __all__ = [
     "dequantize",
     "div",
     "embedding_bag",
+    "fake_quantize",
     "function",
     "fusion",
     "implementation",

@@ -75,3 +75,14 @@ def device_units() -> Iterator[tuple[str, Unit, str]]:
         for row in ROWS:
             for unit in row.default_units(device):
                 yield f"{device}-{unit.input}", unit, evidence
+
+
+def scaled_units(device: str) -> tuple[Unit, ...]:
+    """Those for two operands of one format. The later rows are the quicker, and so come first."""
+    arch = GPUS.get(device, device)
+    return tuple(
+        row.make(get_format(name), scale=row.scaling.scale, scale_block=row.scaling.block)
+        for row in reversed(ROWS)
+        if row.scaling and arch in row.architectures
+        for name in row.inputs
+    )

@@ -48,6 +48,8 @@ def to_mixed_precision(
     loaded, kept = load_model(model), set(keep_fp32)
     graph = loaded.graph
     profile = profile.for_graph(declares_16_bits(graph))
+    if profile.recipe or any(rule.recipe for rule in profile.rules):
+        raise Unsupported(f"{profile} has a recipe, which casts cannot express; use keep_fp32")
     narrows = profile.dtypes != "declared"
     if narrows and profile.storage not in _NARROW_TYPES:
         raise Unsupported(

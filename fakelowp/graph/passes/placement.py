@@ -23,6 +23,7 @@ from fakelowp.graph.io import onnxifi
 from fakelowp.graph.nodes import declares_16_bits, is_16_bits, moves_data, operator_objection, reads
 from fakelowp.graph.passes.exactness import mark_exact_nodes
 from fakelowp.graph.passes.selection import labels_of, profile_for, selected, unmatched
+from fakelowp.graph.passes.weights import mark_weights
 from fakelowp.ops.core.implementations import check_names
 
 _BLOCKED = "it is in block_list"
@@ -139,6 +140,7 @@ class _Targets:
     ) -> None:
         self._profile = None if profile is None else get_profile(profile)
         self._backend = None if backend is None else get_backend(backend)
+        self._graph = graph
         self._declares_16_bits = declares_16_bits(graph)
         names = sorted(node.name or "" for node in kept)
         self._keeping = [Rule.keep_fp32(Select(name=names))] if names else []
@@ -162,6 +164,8 @@ class _Targets:
         key = asked, asked.legacy, name
         if key not in self._whole:
             backend, profile = self._backend or get_backend(name), self.settle(asked)
+            if asked.selects_weights:
+                mark_weights(self._graph)
             if is_built_in(backend):
                 check_names(profile)
                 profile = profile.with_rules(*self._keeping)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Literal
 
 import onnx
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import (
     ALIGNMENT,
+    WEIGHT_SIDES,
     AtenCall,
     NodeLabels,
     Select,
@@ -34,6 +36,7 @@ PHASE = "fakelowp.phase"
 LAYOUT = "fakelowp.layout"
 STRIDES = "fakelowp.strides"
 CALL = "fakelowp.call"
+WEIGHT = "fakelowp.weight"
 SELECTED_AS = "fakelowp.selected_as"  # For a cast, the operator type of the node that it serves.
 # Metadata of an initializer: the name of the Constant node that it replaces.
 CONSTANT_NODE = "fakelowp.constant_node"
@@ -49,7 +52,7 @@ def labels_of(node: ir.Node) -> NodeLabels:
 
 
 def labels_from(op_type: str, name: str, metadata: Mapping[str, str]) -> NodeLabels:
-    return NodeLabels(
+    labels = NodeLabels(
         metadata.get(SELECTED_AS, op_type),
         name,
         _module_from(name, metadata),
@@ -59,6 +62,20 @@ def labels_from(op_type: str, name: str, metadata: Mapping[str, str]) -> NodeLab
         _strides_from(metadata[STRIDES]) if STRIDES in metadata else (),
         _call_from(metadata.get(CALL, "{}")),
     )
+    if op_type not in WEIGHT_SIDES:
+        return labels
+    return labels._replace(weight=_weight_of(op_type, labels, metadata.get(WEIGHT)))
+
+
+def _weight_of(op_type: str, labels: NodeLabels, mark: str | None) -> Literal[0, 1] | None:
+    """PyTorch's operators do not say which tensor is a parameter. A right operand counts as a
+    weight if it is one matrix, also one that is only repeated for a batch."""
+    if op_type.startswith("Conv"):
+        return 0
+    if not labels.aten:
+        return None if mark is None else 0 if mark == "left" else 1
+    right = labels.strides[-1] if labels.strides else ()
+    return 1 if len(right) == 2 or right[:1] == (0,) else None
 
 
 @lru_cache(maxsize=1024)
@@ -141,7 +158,9 @@ def selected(graph: ir.Graph, selectors: Selectors, argument: str) -> set[ir.Nod
 def _describes_device(rule: Rule) -> bool:
     """A device's rule for an operator is no mistake just because this model lacks the operator."""
     where = rule.where
-    is_general = not (where.any or where.name or where.module or rule.storage or rule.unit)
+    is_general = not (
+        where.any or where.name or where.module or rule.storage or rule.unit or rule.recipe
+    )
     return is_general and all(onnx.defs.has(op) or find_operator(DOMAIN, op) for op in where.op)
 
 

@@ -14,16 +14,14 @@ from fakelowp.kernels.float_state import ieee_defaults
 
 
 def step_through(
-    model: ir.Model, placement: Placement, feeds: Mapping[str, Array]
+    model: ir.Model, placement: Placement, feeds: Mapping[str, Array], backend: str = "reference"
 ) -> Iterator[tuple[Region, dict[str, Array]]]:
     """Yields each node as a region, with its inputs. No fusion applies."""
     regions = [
         Region(target, [node], reads(node), [value for value in node.outputs if value.name])
         for node, target in placement.targets.items()
     ]
-    program = Program(
-        [region_step(region, model, placement, "reference") for region in regions], []
-    )
+    program = Program([region_step(region, model, placement, backend) for region in regions], [])
     values = dict(feeds)
     for region, step in zip(regions, program.steps, strict=True):
         yield region, {name: values[name] for name in map(name_of, region.feeds)}

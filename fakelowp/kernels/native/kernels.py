@@ -25,7 +25,7 @@ from fakelowp.kernels.native.records import (
     product_steps,
 )
 from fakelowp.kernels.native.tape import FLOAT32, Tape
-from fakelowp.kernels.native.traced import Traced
+from fakelowp.kernels.native.traced import NotTraceable, Traced
 from fakelowp.kernels.protocol import Bags, Gathered, Packed, Pooling, product_shape
 
 MAX_THREADS = 1024
@@ -95,6 +95,8 @@ def dot(
     order: Order | None = None,
 ) -> Any:
     if tape := _tape_of([a, b.data if isinstance(b, Gathered) else b, c]):
+        if scales:
+            raise NotTraceable("a unit with scales")
         return tape.dot(a, b, c, unit, read, write, order)
     # Only a plan gathers, and only a plan reads 16-bit operands.
     if isinstance(b, Gathered):

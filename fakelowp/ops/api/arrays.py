@@ -12,7 +12,7 @@ from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.selectors import NodeLabels
 
-_MATMUL = NodeLabels("MatMul", layout="nn")
+_MATMUL = NodeLabels("MatMul", layout="nn", weight=1)
 _FLOAT32 = np.dtype(np.float32)
 _E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 _NOT_IN_NUMPY = {

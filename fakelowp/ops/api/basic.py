@@ -22,10 +22,10 @@ from fakelowp.ops.api.arrays import (
     to_numpy,
 )
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.implementations import find_implementation
+from fakelowp.ops.core.implementations import check_names, find_implementation
 
 _MATMULS = {
-    (a, b): NodeLabels("MatMul", layout=layout_of(a, b))
+    (a, b): NodeLabels("MatMul", layout=layout_of(a, b), weight=1)
     for a in (False, True)
     for b in (False, True)
 }
@@ -103,7 +103,9 @@ def matmul(
     left = left.mT if trans_a and left.ndim > 1 else left
     right = right.mT if trans_b and right.ndim > 1 else right
     y: Array = NotImplemented
-    if own := find_implementation(ctx.numerics, "MatMul"):
+    if ctx.numerics.quantized:
+        check_names(profile)
+    elif own := find_implementation(ctx.numerics, "MatMul"):
         dtypes = to_declared(a, "a", profile).dtype, to_declared(b, "b", profile).dtype
         y = own.function(ctx._replace(dtypes=dtypes), left, right)
     return like(ctx.matmul(left, right) if y is NotImplemented else y, a, b)

@@ -7,13 +7,25 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fakelowp._types import Array, ArrayLike
+from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.conversions import Conversion, Rounding
 from fakelowp.arithmetic.fields import one_of
-from fakelowp.arithmetic.formats import FORMATS, Format, FormatLike, get_format
+from fakelowp.arithmetic.formats import (
+    DTYPE_FORMATS,
+    FORMATS,
+    FP32,
+    HALF_DTYPES,
+    Format,
+    FormatLike,
+    get_format,
+)
+from fakelowp.arithmetic.quantization.recipes import RecipeLike, get_recipe
 from fakelowp.arithmetic.units import Scale
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.api.arrays import like, to_floats, to_numpy
+from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.quantization import operands
 
 ScaleRule = Literal["floor", "up", "nearest"]
 
@@ -83,15 +95,17 @@ def quantize_blocks(
         "scale_rule", scale_rule, get_args(ScaleRule)[: 2 if layout.scale == "ue8m0" else 3]
     )
     element, tensor_scale = FORMATS[layout.element], _checked_scale("tensor_scale", tensor_scale)
-    values = to_floats(x, "x").astype(np.float64) / tensor_scale
+    given = to_floats(x, "x")
+    values = given.astype(np.float64) / tensor_scale
     axis = normalize_axis_index(axis, np.ndim(values))
     largest = np.maximum.reduceat(
         np.abs(values), np.arange(0, values.shape[axis], layout.block), axis
     )
     if layout.scale == "ue4m3":
-        scales = kernels.round(
-            largest / element.max, Conversion(FORMATS["e4m3"], True), _SCALE_ROUNDINGS[rule]
-        )
+        # In the input's own precision, as libraries have it: that decides ties.
+        starts = np.arange(0, values.shape[axis], layout.block)
+        ideal = np.maximum.reduceat(np.abs(given), starts, axis) / element.max / tensor_scale
+        scales = kernels.round(ideal, Conversion(FORMATS["e4m3"], True), _SCALE_ROUNDINGS[rule])
     else:
         scales = _power_of_two_scales(largest, element, rule == "up")
     scales = np.where(np.isfinite(largest), scales, np.float32(np.nan))
@@ -124,9 +138,9 @@ def quantize_tensor(
     scale: float | None = None,
     backend: str = "native",
 ) -> Scaled:
-    """x / scale, rounded with saturation. The float32 `scale` by default maps the largest finite
-    magnitude to the format's largest value."""
-    values, element = to_floats(x, "x").astype(np.float64), get_format(format)
+    """x / scale in float32 (in float64 if x is), rounded with saturation. The float32 `scale` by
+    default maps the largest finite magnitude to the format's largest value."""
+    values, element = to_floats(x, "x"), get_format(format)
     if scale is None:
         scale = (
             float(
@@ -137,3 +151,33 @@ def quantize_tensor(
     scale = _checked_scale("scale", scale)
     elements = get_kernels(backend).round(np.asarray(values / scale), Conversion(element, True))
     return Scaled(like(elements, x), like(np.array(scale, np.float32), x))
+
+
+@ieee_defaults
+def fake_quantize(
+    x: ArrayLike,
+    recipe: RecipeLike,
+    *,
+    role: Literal["weights", "activations"] = "weights",
+    backend: str = "native",
+) -> ArrayLike:
+    """What `x` becomes under a recipe: its elements times their scales, as float32.
+
+    Args:
+        x: A weight [out, in], or activations [..., in]. Blocks run along the last axis. Some
+            libraries compute scales in the tensor's own dtype, so pass it in that.
+        recipe: A name such as "nvfp4", or an `fl.Recipe`.
+        role: Which of the recipe's two scalings to take.
+        backend: "native" or "reference".
+
+    Example: `fl.ops.fake_quantize(layer.weight, "mxfp4")`.
+    """
+    recipe, given = get_recipe(recipe), to_numpy(x, "x")
+    scaling = getattr(recipe, one_of("role", role, ["weights", "activations"]))
+    own = given if given.dtype in HALF_DTYPES else to_floats(x, "x").astype(np.float32, copy=False)
+    if scaling is None or not own.size:
+        return like(own.astype(np.float32), x)
+    ctx = Context(get_kernels(backend), PROFILES["fp32"].resolve())
+    rows = own.reshape(-1, *own.shape[-1:] or [1])
+    y = operands.fake_quantize(ctx, rows, scaling, Conversion(DTYPE_FORMATS.get(own.dtype, FP32)))
+    return like(np.ascontiguousarray(y).reshape(own.shape), x)

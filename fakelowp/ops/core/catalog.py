@@ -7,7 +7,7 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import NodeLabels, layout_of
+from fakelowp.arithmetic.selectors import WEIGHT_SIDES, NodeLabels, layout_of
 from fakelowp.kernels.protocol import Kernels, Packed
 from fakelowp.ops import standard  # noqa: F401
 from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, Binding, Unrounded
@@ -50,6 +50,7 @@ def call(
     given = {key: value for key, value in attributes.items() if value is not None}
     if operator.name in ("MatMul", "Gemm") and not labels.layout:
         labels = labels._replace(layout=layout_of(given.get("transA"), given.get("transB")))
+    labels = labels._replace(weight=WEIGHT_SIDES.get(operator.name))
     check_names(profile)
     own = profile.for_node(labels)
     return Binding(operator, given, outputs, kernels, own, dtypes, unrounded, labels)(*arrays)

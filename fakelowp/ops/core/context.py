@@ -24,6 +24,7 @@ from fakelowp.kernels.formulas import (
 )
 from fakelowp.kernels.protocol import Gathered, Kernels, Packed, product_shape
 from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.quantization.products import packed_weights, quantized_product
 from fakelowp.ops.core.undescribed import note_undescribed
 
 _WORTH_A_KERNEL = 1 << 10
@@ -117,13 +118,15 @@ class Context(NamedTuple):
         return self.kernels.evaluate(formula, [a, b])[0]
 
     def pack(self, b: Array) -> Packed:
+        if self.numerics.quantized:
+            return packed_weights(self, self.numerics.quantized, self.operand(b, 1))
         return self.kernels.pack(self.widen(self.operand(b, 1)), self.numerics.operands[1])
 
     def compact(self, a: Array) -> Array:
         """A constant left operand, rounded once and in 16 bits if those hold it."""
         to = self.numerics.operands[0]
         dtype = HALF_DTYPE_OF.get(to.format)
-        if dtype is None:
+        if dtype is None or self.numerics.quantized:
             return a
         return self.kernels.evaluate(converting(to), [self.operand(a, 0)], [dtype])[0]
 
@@ -155,6 +158,9 @@ class Context(NamedTuple):
             order = numerics.for_sum(a.shape[-1], rows, b.shape[-1]).products
         if same_for_all_rows and a.ndim > 2 and a.flags.c_contiguous:
             a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        if numerics.quantized:
+            y = quantized_product(self, numerics.quantized, a, b, start, write or numerics.storage)
+            return y.reshape(shape)
         how = numerics.unit, numerics.operands, write or numerics.storage
         order = None if order == SEQUENTIAL else order
         return self.kernels.dot(a, b, start, *how, order=order).reshape(shape)

@@ -11,9 +11,10 @@ from fakelowp._messages import unknown
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import BF16, FP16, FormatLike, get_format
-from fakelowp.arithmetic.functions import CODES, FUNCTION_NAMES, FunctionName
+from fakelowp.arithmetic.functions import CODES
 from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.orders import Order, chain_length
+from fakelowp.arithmetic.steps import FUNCTION_NAMES, FunctionName
 from fakelowp.kernels.formulas import (
     Binary,
     Comparison,

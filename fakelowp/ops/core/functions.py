@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.conversions import Conversion
-from fakelowp.arithmetic.functions import CONSTANTS, Function, Steps, Table, rounding_in
+from fakelowp.arithmetic.functions import Function, Steps, Table
+from fakelowp.arithmetic.steps import CONSTANTS, rounding_in
 from fakelowp.ops.core.implementations import registered_function
 
 if TYPE_CHECKING:
@@ -108,19 +109,36 @@ _OF_SEVERAL: dict[str, Callable[..., "Term"]] = {
 
 
 def _by_steps(steps: Steps, name: str, x: "Term", call: _Call) -> "Term":
-    writer = _StepWriter(steps, name, x, call)
-    for target, expression in steps.parsed:
-        writer.names[target] = result = writer.term(expression)
+    own = {"table": partial(_looked_up, steps.table, name)} if steps.table else {}
+    result = written_steps(steps.parsed, {"x": x}, own, call)[steps.parsed[-1][0]]
     # A result that does not depend on x still needs its shape.
     return result if result.shape == x.shape else result.where(x, result)
 
 
-class _StepWriter:
-    """`Steps` has checked the expressions."""
+def written_steps(
+    parsed: Sequence[tuple[str, ast.expr]],
+    given: Mapping[str, "Term"],
+    own: Mapping[str, Callable[["Term"], "Term"]],
+    call: _Call | None = None,
+) -> dict[str, "Term"]:
+    """What the steps name. They call their `own` functions, and any others by `call`, or else the
+    accurate ones."""
+    writer = _StepWriter(given, own, call or partial(applied, {}))
+    for name, expression in parsed:
+        writer.names[name] = writer.term(expression)
+    return {name: writer.names[name] for name, _ in parsed}
 
-    def __init__(self, steps: Steps, name: str, x: "Term", call: _Call) -> None:
-        self._table, self._name, self._call, self._ctx = steps.table, name, call, x.ctx
-        self.names = {"x": x} | {key: x.ctx.float32(value) for key, value in CONSTANTS.items()}
+
+class _StepWriter:
+    """`parse_steps` has checked the expressions."""
+
+    def __init__(
+        self, given: Mapping[str, "Term"], own: Mapping[str, Callable[..., "Term"]], call: _Call
+    ) -> None:
+        self._ctx, self._call = next(iter(given.values())).ctx, call
+        self._functions = {**_OF_SEVERAL, **own}
+        self.names = {name: self._ctx.float32(value) for name, value in CONSTANTS.items()}
+        self.names |= given
 
     def term(self, node: Any) -> "Term":
         match node:
@@ -135,9 +153,7 @@ class _StepWriter:
             case ast.Call(ast.Name("round"), [operand, *options]):
                 format, mode = rounding_in(options)
                 return self.term(operand).rounded(Conversion(format, rounding=mode))
-            case ast.Call(ast.Name("table"), [operand]) if self._table:
-                return _looked_up(self._table, self._name, self.term(operand))
-        function, operands = node.func.id, [self.term(x) for x in node.args]
-        if function in _OF_SEVERAL:
-            return _OF_SEVERAL[function](*operands)
-        return self._call(function, *operands)
+        name, operands = node.func.id, [self.term(x) for x in node.args]
+        if name in self._functions:
+            return self._functions[name](*operands)
+        return self._call(name, *operands)

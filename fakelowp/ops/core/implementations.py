@@ -11,13 +11,14 @@ from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
-from fakelowp._messages import listing, unknown
+from fakelowp._messages import listing, unknown, warn_at_caller
 from fakelowp.arithmetic.formats import Format, FormatLike, get_format
 from fakelowp.arithmetic.functions import ACCURATE
 from fakelowp.arithmetic.numerics import GENERAL, Numerics
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.arithmetic.quantization.recipes import Recipe
 from fakelowp.arithmetic.rules import Rule
-from fakelowp.errors import ProfileError, UnknownNameError, Unsupported
+from fakelowp.errors import DequantizedRecipeWarning, ProfileError, UnknownNameError, Unsupported
 from fakelowp.ops.core.registry import DOMAIN, REGISTERED, Operator
 
 if TYPE_CHECKING:
@@ -276,7 +277,10 @@ def find_implementation(numerics: Numerics, op_type: str) -> Implementation | No
 
 
 def implementation_of(numerics: Numerics, operator: Operator) -> Implementation | None:
-    """An older opset's definition reaches an implementation by way of the newest."""
+    """An older opset's definition reaches an implementation by way of the newest. A
+    quantised product is another kernel than the one that a device's implementation describes."""
+    if numerics.quantized and operator.operands:
+        return None
     versions = REGISTERED.get(("", operator.name)) or REGISTERED[DOMAIN, operator.name]
     is_newest = operator.since == max(version.since for version in versions)
     return find_implementation(numerics, operator.name) if is_newest else None
@@ -286,6 +290,13 @@ def check_names(profile: Profile) -> None:
     """So that a mistake shows at once, whichever operators a model has."""
     sources: list[Profile | Rule] = [profile, *profile.rules]
     for source in sources:
+        if isinstance(source.recipe, Recipe) and profile.method_of(source.recipe).lacks_unit:
+            warn_at_caller(
+                DequantizedRecipeWarning(
+                    f"{profile} has no unit for {source.recipe}, so the operands are dequantised"
+                    " first, and then multiplied as usual"
+                )
+            )
         if source.operators and source.operators.lower() != GENERAL:
             _device_named(source.operators)
         for _, definition in source.functions or ():

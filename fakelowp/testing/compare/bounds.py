@@ -179,6 +179,10 @@ def matmul_bound(a: ArrayLike, b: ArrayLike, *, profile: ProfileLike = DEFAULT_P
     """Where `a @ b` lies if a device has the profile's formats, but sums in an order of its own."""
     left, right = to_floats(a, "a"), to_floats(b, "b")
     numerics = product_numerics(get_profile(profile), a, b)
+    if numerics.quantized:
+        raise ValueError(
+            "no bound is derived for a recipe; bound the dequantised operands' product"
+        )
     a, b = (reference.round(x, to) for x, to in zip((left, right), numerics.operands, strict=True))
     matmul_shape(a.shape, b.shape)
     return Bound(

@@ -33,6 +33,8 @@ def run_in_any_order(trial: Trial, feeds: Mapping[str, ArrayLike]) -> Outcome:
         alone = Trial(region.to_model(trial.model.opset_imports), target.profile, target.backend)
         operator = operator_of(node)
         order = operator.order if operator else "none"
+        if order == "monotonic" and profile_for(node, target.profile).recipe:
+            order = "other"
         bounded = order == "monotonic" and not operator_objection(node, target.profile)
         outcome = alone.run(inputs, [_bound(region, target, inputs)] if bounded else None)
         if outcome.numerical and order == "other":

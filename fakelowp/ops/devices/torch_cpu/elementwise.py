@@ -9,7 +9,7 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.formats import BF16, FP16, FP32
-from fakelowp.arithmetic.functions import FunctionName
+from fakelowp.arithmetic.steps import FunctionName
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.devices.torch_cpu.coverage import (

@@ -150,6 +150,8 @@ def as_described(ctx: Context, heads: Heads) -> Array:
     method = _Tiles.dividing_last if how.normalize == "after" else _Tiles.dividing_first
     if not heads.keys or (how.normalize == "before" and at_once == heads.keys):
         method = _Tiles.whole_rows
+    if ctx.numerics.quantized:  # A scale may be that of a whole tensor.
+        return method(_Tiles(ctx, how, heads))
     return heads.in_blocks(lambda block: method(_Tiles(ctx, how, block)), at_once)
 
 

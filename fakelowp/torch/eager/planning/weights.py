@@ -35,7 +35,15 @@ class Packing:
     def __init__(self, ctx: Context, like: Tensor) -> None:
         self.pack = ieee_defaults(ctx.pack)
         self.key = (
-            _numbered((ctx.kernels, ctx.numerics.operands, like.dtype)),
+            _numbered(
+                (
+                    ctx.kernels,
+                    ctx.numerics.operands,
+                    ctx.numerics.load,
+                    ctx.numerics.quantized,
+                    like.dtype,
+                )
+            ),
             tuple(like.shape),
             like.stride(),
         )

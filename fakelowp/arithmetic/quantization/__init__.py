@@ -1,0 +1,1 @@
+"""Scalings and recipes, as data."""

@@ -1,0 +1,1 @@
+"""Quantising operands, and products of what has been quantised."""
