@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from fakelowp.debug.diff.diffing import diff
     from fakelowp.debug.explain import explain
     from fakelowp.debug.probe.search import probe
+    from fakelowp.debug.sweep import sweep
     from fakelowp.debug.tune.tuning import tune
     from fakelowp.graph.backends import Backend, get_backend
     from fakelowp.graph.offload import offload
@@ -92,6 +93,7 @@ __all__ = [
     "probe",
     "round",
     "set_num_threads",
+    "sweep",
     "tune",
     "verify",
 ]
@@ -105,6 +107,7 @@ _LAZY = {
     "diff": "debug.diff.diffing",
     "explain": "debug.explain",
     "probe": "debug.probe.search",
+    "sweep": "debug.sweep",
     "tune": "debug.tune.tuning",
     "get_backend": "graph.backends",
     "offload": "graph.offload",

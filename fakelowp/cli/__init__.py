@@ -21,6 +21,7 @@ from fakelowp.cli import (
     probe,
     profiles,
     run,
+    sweep,
     tune,
     verify,
 )
@@ -33,6 +34,7 @@ app.command()(run.run)
 app.command()(verify.verify)
 app.command()(diff.diff)
 app.command()(tune.tune)
+app.command()(sweep.sweep)
 app.command()(explain.explain)
 app.command()(probe.probe)
 app.command()(profiles.profiles)

@@ -60,6 +60,11 @@ def diff(
             rows = [(f.node, f.op_type, f.cause, f.effect, f.values) for f in result.findings]
             display.print_table(["node", "type", "cause", "effect", "values"], rows)
             print(f"for the first: {result.findings[0].advice}; `fakelowp tune` looks for a repair")
+        if worst := {loss.node for loss in result.worst_layers}:
+            print("the noisiest layers; --json and --html have all:")
+            losses = [(x.node, *x[2:6], x.snr) for x in result.losses if x.node in worst]
+            headings = "node", "tensor", "values", "saturated", "flushed", "SNR in dB"
+            display.print_table(headings, losses)
         if result.notes:
             print(
                 f"{counted(len(result.notes), 'note')} on other values out of range:"

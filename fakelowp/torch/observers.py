@@ -1,4 +1,4 @@
-"""What reaches a module's layers."""
+"""Runs a module on batches, for the tools that measure it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.torch.eager.mode import emulate
 
 
 def _labels(path: str, layer: Module) -> NodeLabels | None:
@@ -25,10 +27,8 @@ def _labels(path: str, layer: Module) -> NodeLabels | None:
     return NodeLabels("Gemm", module=path, aten="aten.addmm.default", weight=1)
 
 
-def largest_inputs(module: Module, batches: Sequence[Any]) -> dict[str, tuple[NodeLabels, float]]:
+def largest_inputs(module: Module, batches: Any) -> dict[str, tuple[NodeLabels, float]]:
     """For each layer with a weight that the batches reach, its input's largest magnitude."""
-    if isinstance(batches, Tensor | Mapping) or not batches:
-        raise TypeError("batches must be a non-empty list; write [batch] for one")
     found: dict[str, tuple[NodeLabels, float]] = {}
 
     def note(labels: NodeLabels, layer: Module, args: Sequence[Any]) -> None:
@@ -40,9 +40,24 @@ def largest_inputs(module: Module, batches: Sequence[Any]) -> dict[str, tuple[No
         for path, layer in module.named_modules():
             if labels := _labels(path, layer):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(note, labels)))
-        for batch in batches:
-            if isinstance(batch, Mapping):
-                module(**batch)
-            else:
-                module(*batch if isinstance(batch, tuple) else [batch])
+        for batch in _as_list(batches):
+            _called(module, batch)
     return found
+
+
+def emulated_outputs(module: Module, batches: Any, profile: Profile) -> list[Any]:
+    with torch.no_grad(), emulate(profile):
+        return [_called(module, batch) for batch in _as_list(batches)]
+
+
+def _as_list(batches: Any) -> list[Any]:
+    """A tuple is one batch of arguments."""
+    if isinstance(batches, list) and not batches:
+        raise ValueError("there are no batches")
+    return batches if isinstance(batches, list) else [batches]
+
+
+def _called(module: Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return module(**batch)
+    return module(*batch) if isinstance(batch, tuple) else module(batch)

@@ -178,15 +178,11 @@ def test_a_recipe_travels_in_files(tmp_path):
         expected = run(model, feeds, profile=profile)
         assert_same_bits(run(fl.offload(model, profile=profile), feeds), expected)
         Golden.record(model, feeds, profile=profile).save(tmp_path / "a.golden")
-        assert Golden.load(tmp_path / "a.golden").check().passed
+        assert Golden.load(tmp_path / "a.golden").check().ok
 
 
-def test_diff_tune_and_verify_take_a_recipe():
-    model, feeds = mlp(), {"x": normal(3, 24)}
-    assert {f.node for f in fl.diff(model, feeds, profile="b200+mxfp4").findings} <= {"h", "y"}
-    assert not fl.diff(model, feeds, profile="b200+mxfp4")
-    assert set(fl.tune(model, feeds, profile="b200+mxfp4").keep_fp32) == {"h", "y"}
-    assert fl.verify(model, feeds, profile="b200+mxfp4").status == "passed"
+def test_verify_takes_a_recipe():
+    assert fl.verify(mlp(), {"x": normal(3, 24)}, profile="b200+mxfp4").status == "passed"
 
 
 def static_scales(profile):

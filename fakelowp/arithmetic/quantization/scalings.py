@@ -140,6 +140,12 @@ class Scaling:
         return isinstance(self.element, IntFormat)
 
     @property
+    def step(self) -> float:
+        """The distance between the largest elements, relative to their size."""
+        step: float = 1 / self.element.max if self.is_integer else self.element.eps
+        return step
+
+    @property
     def along_k(self) -> int:
         """How many k share a scale; 0 is all."""
         if isinstance(self.block, str):

@@ -22,10 +22,10 @@ def find_backend(name: str) -> BackendLike:
     """Only the command line imports `module:object`; a name stored in a model must not."""
     if ":" not in name:
         return name
-    return Renamed(name, instantiate(_imported(name)))
+    return Renamed(name, instantiate(imported(name)))
 
 
-def _imported(name: str) -> Any:
+def imported(name: str) -> Any:
     sys.path.append(os.getcwd())
     try:
         return resolve_name(name)
@@ -36,5 +36,5 @@ def _imported(name: str) -> Any:
 def find_black_box(name: str) -> Any:
     if not name.partition(":")[2].replace(".", "_").isidentifier():  # Not cuda:0, say.
         return name
-    found = _imported(name)
+    found = imported(name)
     return instantiate(found) if hasattr(found, "compile") else found

@@ -23,7 +23,9 @@ from fakelowp.graph.nodes import constant_of, describe, is_16_bits, name_of, ope
 from fakelowp.kernels import native
 from fakelowp.testing.compare.comparison import compare
 
-Cause = Literal["overflow", "underflow", "cancellation", "accumulation", "rounding", "mismatch"]
+Cause = Literal[
+    "overflow", "underflow", "cancellation", "accumulation", "quantization", "rounding", "mismatch"
+]
 
 _ORDINARY_STEPS = 4  # What rounding a node's inputs and result can cost without any amplification.
 _CANCELLED_STEPS, _CANCELLED_SHARE = 16, 0.25
@@ -96,6 +98,13 @@ class CauseFinder:
             self._suspect(stage, *harm)
             if harm[0] == "overflow":
                 return own
+        if stage.operator and stage.operator.operands and stage.profile.recipe:
+            if self._thorough and own > _ORDINARY_STEPS * step:
+                detail = (
+                    f"under {stage.profile.recipe}, it is off by {own:.1%} of its largest value"
+                )
+                self._suspect(stage, "quantization", detail)
+            return own
         may_cancel = self._thorough and _adds(stage.node)
         if own <= _ORDINARY_STEPS * step and not may_cancel:
             return own

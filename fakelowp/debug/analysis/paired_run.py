@@ -104,7 +104,7 @@ class PairedRun:
         return max(counts, key=counts.__getitem__, default=FP32)
 
     def tolerance(self, rtol: float | None, atol: float | None) -> Tolerance:
-        formats = {self.format}
+        formats, steps = {self.format}, list[float]()
         for profile in self.profile, self.baseline:
             if profile.dtypes != "declared":
                 formats |= {profile.storage, *profile.unit.inputs}
@@ -112,7 +112,9 @@ class PairedRun:
             if stage.emulated and not stage.moves:
                 multiplies = stage.operator and stage.operator.operands
                 formats |= {stage.format, *(stage.numerics.unit.inputs if multiplies else ())}
-        step = 0 if self.same_arithmetic else max(format.eps for format in formats)
+                if multiplies and (recipe := stage.profile.recipe):
+                    steps += [x.step for x in (recipe.weights, recipe.activations) if x]
+        step = 0 if self.same_arithmetic else max(steps + [format.eps for format in formats])
         return tolerance_for(step, rtol, atol)
 
     def start(self, feeds: Mapping[str, ArrayLike]) -> Values:

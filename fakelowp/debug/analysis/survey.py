@@ -10,6 +10,7 @@ import numpy as np
 from fakelowp._messages import one_line
 from fakelowp._types import Array, ArrayLike
 from fakelowp.debug.analysis.causes import CauseFinder, Suspect
+from fakelowp.debug.analysis.losses import Loss, losses_of
 from fakelowp.debug.analysis.measures import Tolerance, as_floats, distance, is_numeric
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.stages import Stage, Values
@@ -39,6 +40,7 @@ class NodeError(NamedTuple):
 class Survey:
     nodes: list[NodeError] = field(default_factory=list)
     suspects: list[Suspect] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
     # Values beyond the storage format's range, in either direction.
     unstorable: set[str] = field(default_factory=set)
     # By stage: its error when its inputs are rounded, in steps of the format.
@@ -60,7 +62,11 @@ def survey(
     """Only a `thorough` one looks for harm to a tensor's small elements. The `last` one
     frees what it compiles as it goes."""
     cause_finder = CauseFinder(run, thorough)
-    result = Survey([], cause_finder.suspects, cause_finder.unstorable, cause_finder.sensitivity)
+    result = Survey(
+        suspects=cause_finder.suspects,
+        unstorable=cause_finder.unstorable,
+        sensitivity=cause_finder.sensitivity,
+    )
     baseline = run.start(feeds)
     tested = dict(baseline)
     row_of: dict[str, NodeError] = {}
@@ -75,6 +81,8 @@ def survey(
         row = _measured(stage, numeric, found, None if stage.foreign else row_of)
         row = row._replace(own=cause_finder.inspect(stage, baseline, numeric, row.largest))
         result.nodes.append(row)
+        if not thorough:
+            result.losses += losses_of(stage, baseline, numeric)
         row_of.update(dict.fromkeys(numeric, row))
         run.program.advance(stage, baseline, wanted)
         run.program.advance(stage, tested, found)

@@ -9,6 +9,7 @@ from fakelowp._messages import listing, unknown
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.debug.analysis.causes import Suspect
+from fakelowp.debug.analysis.losses import Loss, merged
 from fakelowp.debug.analysis.measures import is_numeric
 from fakelowp.debug.analysis.paired_run import PairedRun, Settings, open_run
 from fakelowp.debug.analysis.stages import Stage, Values
@@ -54,8 +55,10 @@ def diff(
     )
     excess, worst, batch = -1.0, Survey(), batches[0]
     nodes: list[NodeError] = []
+    losses: list[Loss] = []
     for given, result in zip(batches, surveys, strict=True):
         nodes = list(map(_worse, nodes or result.nodes, result.nodes))
+        losses = merged(losses + result.losses)
         if (found := result.excess(tolerance)) > excess:
             excess, worst, batch = found, result, given
 
@@ -78,7 +81,7 @@ def diff(
         if run.same_arithmetic
         else f"{settings.profile} against {settings.baseline}"
     )
-    return Diff(title, str(tolerance), excess, run.format, findings, notes, nodes, remarks)
+    return Diff(title, str(tolerance), excess, run.format, findings, notes, nodes, remarks, losses)
 
 
 def _worse(a: NodeError, b: NodeError) -> NodeError:

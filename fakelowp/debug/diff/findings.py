@@ -10,16 +10,19 @@ from typing import Any
 from fakelowp._messages import counted, listing, printable
 from fakelowp.arithmetic.formats import Format
 from fakelowp.debug.analysis.causes import Cause
+from fakelowp.debug.analysis.losses import Loss
 from fakelowp.debug.analysis.survey import NodeError
 from fakelowp.testing.golden import Golden
 
 JSON_VERSION = 1
+_WORST_LAYERS = 3
 
 ADVICE: dict[Cause, str] = {
     "overflow": "keep it and its readers in float32, scale it down, or use bf16",
     "underflow": "keep it and its readers in float32, or make it larger",
     "cancellation": "keep it and what feeds it in float32, or subtract before the values grow",
     "accumulation": "accumulate in float32, or split the sum",
+    "quantization": "skip it, or give it a recipe with wider elements or smaller blocks",
     "rounding": "keep it and what depends on its low digits in float32",
     "mismatch": "save it as a golden file, and show that to the backend's authors",
 }
@@ -54,7 +57,8 @@ class Finding:
 @dataclass(frozen=True)
 class Diff:
     """`findings` are worst first, and empty if the outputs meet the tolerance. `excess` is their
-    worst error as a multiple of it. `notes` are what went out of range without doing that harm."""
+    worst error as a multiple of it. `notes` are what went out of range without doing that harm.
+    `losses` are for the layers that a recipe quantises."""
 
     title: str
     tolerance: str
@@ -64,6 +68,7 @@ class Diff:
     notes: Sequence[Finding]
     nodes: Sequence[NodeError] = field(repr=False)
     remarks: Sequence[str] = ()
+    losses: Sequence[Loss] = field(default=(), repr=False)
 
     @property
     def ok(self) -> bool:
@@ -75,6 +80,12 @@ class Diff:
             return f"no findings: {self.title} is within the tolerance ({self.tolerance})"
         found = counted(len(self.findings), "finding")
         return f"{found}: {self.title} misses the tolerance ({self.tolerance})"
+
+    @property
+    def worst_layers(self) -> list[Loss]:
+        """The quantised layers whose outputs have the lowest signal-to-noise ratios."""
+        outputs = (loss for loss in self.losses if loss.tensor == "output")
+        return sorted(outputs, key=lambda loss: loss.snr)[:_WORST_LAYERS]
 
     def to_html(self) -> str:
         """The report as one self-contained page."""
@@ -89,6 +100,8 @@ class Diff:
         if self.notes:
             notes = [f"{note.node!r} ({note.cause})" for note in self.notes]
             lines.append(f"notes: {listing(notes)}")
+        if worst := [f"{x.node!r} ({x.snr:.1f} dB)" for x in self.worst_layers]:
+            lines.append(f"the noisiest layers: {listing(worst)}")
         return printable("\n".join([*lines, *self.remarks]))
 
     def to_json(self) -> str:
@@ -102,6 +115,10 @@ class Diff:
             "findings": [{key: _number(getattr(f, key)) for key in keys} for f in self.findings],
             "notes": [{key: _number(getattr(f, key)) for key in keys} for f in self.notes],
             "remarks": self.remarks,
+            "losses": [
+                {key: _number(getattr(loss, key)) for key in (*Loss._fields, "snr")}
+                for loss in self.losses
+            ],
             "nodes": [{key: _number(x) for key, x in row._asdict().items()} for row in self.nodes],
         }
         return json.dumps(report, indent=1, allow_nan=False)

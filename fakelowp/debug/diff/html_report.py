@@ -74,13 +74,24 @@ def _range_chart(diff: Diff, rows: Sequence[NodeError]) -> str:
     return chart.svg("magnitudes against the format's range")
 
 
-_NUMERIC_COLUMNS = {"#", "effect", "accumulated", "own", "smallest", "largest"}
+_NUMERIC_COLUMNS = {
+    "#",
+    "effect",
+    "accumulated",
+    "own",
+    "smallest",
+    "largest",
+    "count",
+    "saturated",
+    "flushed",
+    "SNR in dB",
+}
 
 
 def _cell(value: object) -> str:
     if isinstance(value, int | float):
         shown = value if isinstance(value, int) else f"{value:.3g}"
-        return f'<td class="number" data-value="{min(value, 1e308)}">{shown}</td>'
+        return f'<td class="number" data-value="{max(min(value, 1e308), -1e308)}">{shown}</td>'
     return f"<td>{_text(value)}</td>"
 
 
@@ -103,6 +114,13 @@ def _findings(findings: Sequence[Finding]) -> str:
     return _table(["node", "in", "cause", "values", "effect", "what to try"], rows)
 
 
+def _losses(diff: Diff) -> str:
+    headings = "node", "module", "tensor", "count", "saturated", "flushed", "SNR in dB"
+    table = _table(headings, [(*loss[:6], loss.snr) for loss in diff.losses])
+    about = "What each layer loses on the baseline's inputs. A bit is worth 6 dB."
+    return table and f"<h2>Quantisation</h2><p>{about}</p>{table}"
+
+
 def to_html(diff: Diff) -> str:
     charted = [row for row in diff.nodes if row.own or row.accumulated] or diff.nodes
     findings = _findings(diff.findings)
@@ -116,6 +134,7 @@ def to_html(diff: Diff) -> str:
         verdict=_text(diff.verdict),
         remarks="".join(f"<p>{_text(remark)}</p>" for remark in diff.remarks),
         findings=findings,
+        losses=_losses(diff),
         errors=_error_chart(diff, charted),
         format=_text(diff.storage),
         ranges=_range_chart(diff, charted),

@@ -12,6 +12,7 @@ from fakelowp.arithmetic.units import Unit
 from fakelowp.kernels.protocol import Gathered, Packed, product_shape
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.quantization.operands import Quantized, fake_quantize, quantize
+from fakelowp.ops.core.quantization.watching import show
 
 if TYPE_CHECKING:
     from fakelowp.ops.core.context import Context
@@ -39,6 +40,7 @@ def _stretches(method: Method, depth: int) -> list[slice]:
 
 def _weights(ctx: "Context", method: Method, b: Array) -> _Weights:
     arguments = ctx, b.mT, method.recipe.weights, ctx.numerics.load
+    show("weights", *arguments[1:])
     if method.applied == "dequantize":
         return _Weights([fake_quantize(*arguments).mT])
     elements, scales, _, tensor_scale = quantize(*arguments)
@@ -79,6 +81,8 @@ def quantized_product(
 
 def _total(ctx: "Context", method: Method, a: Array, weights: _Weights) -> Term:
     scaling, read = method.recipe.activations, ctx.numerics.load
+    if scaling:
+        show("activations", a, scaling, read)
     if method.unit is None or scaling is None or weights.scales is None:
         a = a if scaling is None else fake_quantize(ctx, a, scaling, read)
         return ctx.float32(_ordinary(ctx).matmul(a, weights.pieces[0], TO_FP32))
