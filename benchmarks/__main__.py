@@ -6,7 +6,18 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import fakelowp as fl
-from benchmarks import arithmetic, eager, matrix_units, models, nnpi, nodes, orders, overhead, scans
+from benchmarks import (
+    arithmetic,
+    eager,
+    matrix_units,
+    models,
+    nnpi,
+    nodes,
+    orders,
+    overhead,
+    scans,
+    torch_cuda,
+)
 from benchmarks.harness import Race, measure
 from fakelowp import _native
 
@@ -23,6 +34,7 @@ SUITES = {
     "scans": scans.races,
     "models": models.races,
     "eager": eager.races,
+    "torch-cuda": torch_cuda.races,
 }
 
 

@@ -46,6 +46,10 @@ Value: TypeAlias = Any
 
 
 class Builder(Protocol):
+    @property
+    def profile(self) -> Profile | None:
+        """The one that will run the nodes, if that is known."""
+
     def op(
         self,
         op_type: str,
@@ -86,8 +90,8 @@ class Recorder:
     A model that is `typed` has every value's dtype, and so needs no shape inference.
     """
 
-    def __init__(self, typed: bool = False) -> None:
-        self._typed = typed
+    def __init__(self, typed: bool = False, profile: Profile | None = None) -> None:
+        self._typed, self.profile = typed, profile
         self._producers: dict[str, onnx.NodeProto] = {}
         self.scope = ""
         self.metadata: Mapping[str, str] = {}

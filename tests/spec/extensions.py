@@ -13,8 +13,22 @@ from spec.normalization import (
     scale_and_shift,
 )
 from spec.quantization import NEAR_TIES, SCALE, codes, integer_dot, scales, to_code
-from spec.scalars import ONE, ZERO, each, f32, fma, log, maximum, minimum, tabulate
+from spec.scalars import (
+    ONE,
+    ZERO,
+    each,
+    expm1,
+    f32,
+    fma,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    power,
+    tabulate,
+)
 
+FUNCTIONS = {"exp2": lambda x: power(f32(2), x), "expm1": expm1, "log1p": log1p}
 LOGIT_EPS = f32(1e-6)
 UINT8 = np.dtype(np.uint8)
 
@@ -26,6 +40,16 @@ def logit(arithmetic, x, *, eps=LOGIT_EPS):
         return log(p / (ONE - p))
 
     return arithmetic.write(each(log_odds, arithmetic.read(x)))
+
+
+@oracle("Function", *(Case(LINE, of=name) for name in FUNCTIONS), domain=DOMAIN)
+def function(arithmetic, x, *, of):
+    return arithmetic.write(each(FUNCTIONS[of], arithmetic.read(x)))
+
+
+@oracle("MultiplyAdd", Case(normal(3, 20), normal(20, seed=1), normal(3, 1, seed=2)), domain=DOMAIN)
+def multiply_add(arithmetic, *inputs):
+    return arithmetic.write(each(fma, *map(arithmetic.read, inputs)))
 
 
 @oracle(

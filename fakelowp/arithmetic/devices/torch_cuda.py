@@ -54,7 +54,7 @@ def torch_profile(name: str, bare: Profile) -> Profile:
 
 EVIDENCE = (
     Evidence(
-        ("Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Sqrt", "Reciprocal", "Pow"),
+        ("Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Sqrt", "Reciprocal", "Pow", "Function"),
         "interpreted",
         "in float32, bf16 and fp16; Pow by -0.5 is rsqrt",
     ),
@@ -63,10 +63,11 @@ EVIDENCE = (
         "interpreted",
     ),
     Evidence(
-        ("Add", "Sub", "Mul", "Div", "Mod", "LeakyRelu", "PRelu"),
+        ("Add", "Sub", "Mul", "Div", "Mod", "MultiplyAdd", "LeakyRelu"),
         "interpreted",
         "a division by a Python number multiplies by its reciprocal",
     ),
+    Evidence(("PRelu",), "definition", "one multiplication, as in LeakyRelu"),
     Evidence(
         ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization"),
         "interpreted",

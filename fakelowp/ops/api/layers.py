@@ -1,5 +1,6 @@
 """The operator families on plain arrays. Each runs the graph operator of the same meaning."""
 
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -8,7 +9,7 @@ from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.fields import one_of
 from fakelowp.arithmetic.formats import is_float
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.selectors import AtenCall, NodeLabels
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Pooling
@@ -18,14 +19,22 @@ from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.implementations import implements
 from fakelowp.ops.custom import embedding
 
+_NO_CALL = AtenCall()
+
 
 @ieee_defaults
 def run_operator(
-    name: str, profile: ProfileLike, backend: str, *inputs: Array | None, **attributes: Any
+    op_type: str,
+    profile: ProfileLike,
+    backend: str,
+    *inputs: Array | None,
+    aten_call: AtenCall = _NO_CALL,
+    **attributes: Any,
 ) -> Array:
     from fakelowp.ops.core.catalog import call
 
-    y = call(get_kernels(backend), get_profile(profile), NodeLabels(name), inputs, attributes)[0]
+    labels = NodeLabels(op_type, call=aten_call)
+    y = call(get_kernels(backend), get_profile(profile), labels, inputs, attributes)[0]
     return y.astype(np.float32, copy=False) if is_float(y.dtype) else y
 
 
@@ -55,9 +64,12 @@ def _binary(name: str, doc: str) -> Any:
     ) -> ArrayLike:
         chosen = get_profile(profile)
         left, right = to_declared(a, "a", chosen), to_declared(b, "b", chosen)
+        # A device may divide by a Python number in a way that needs all of its digits.
+        called = AtenCall((None, float(b))) if type(b) in (int, float) else _NO_CALL
+        run = partial(run_operator, name, chosen, backend, aten_call=called)
         if left.dtype == right.dtype or chosen.dtypes != "declared":
-            return like(run_operator(name, chosen, backend, left, right), a, b)
-        y = run_operator(name, chosen, backend, left.astype(np.float32), right.astype(np.float32))
+            return like(run(left, right), a, b)
+        y = run(left.astype(np.float32), right.astype(np.float32))
         if bool(left.ndim) != bool(right.ndim):  # A scalar is not narrowed, and widens nothing.
             dtype = (left if left.ndim else right).dtype
             y = run_operator("CastLike", chosen, backend, y, np.zeros((), dtype))

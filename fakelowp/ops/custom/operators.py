@@ -41,6 +41,18 @@ def logit(ctx: Context, x: Array, *, eps: float = 1e-6) -> Array:
     return ctx.write(p.divided_by(1 - p).apply("log"))
 
 
+@operator("Function", domain=DOMAIN)
+def elementary_function(ctx: Context, x: Array, *, of: Literal["exp2", "expm1", "log1p"]) -> Array:
+    check_float(x)
+    return ctx.write(ctx.read(x).apply(of))
+
+
+@operator("MultiplyAdd", domain=DOMAIN, adds=True)
+def multiply_add(ctx: Context, a: Array, b: Array, c: Array) -> Array:
+    check_float(a, b, c)
+    return ctx.write(ctx.read(a).fma(ctx.read(b), ctx.read(c)))
+
+
 @operator("LayerNorm", domain=DOMAIN, order="other")
 def layer_norm(
     ctx: Context,

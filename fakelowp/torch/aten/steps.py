@@ -48,6 +48,7 @@ class KernelSteps:
 
     def __init__(self, builder: Builder, operand_dtype: np.dtype[Any] | None) -> None:
         self._builder, self._operand_dtype = builder, operand_dtype
+        self.profile = builder.profile
         self._casts: dict[tuple[_Operand, str], Value] = {}
         # By id, since arrays cannot be keys: each value made here, and its node's operator type.
         self._made: dict[int, tuple[Value, str]] = {}

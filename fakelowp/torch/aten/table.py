@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from fakelowp.graph.builders import Builder, Spec, Symbol, Value
+from fakelowp.ops.core.implementations import find_implementation
 from fakelowp.torch._private import OpOverload, schema
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -51,6 +52,11 @@ class Call:
 
     def op(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
         return self.builder.op(op_type, *inputs, **attributes)
+
+    def device_has(self, op_type: str) -> bool:
+        """Whether the profile has an implementation of its own of an operator that ONNX lacks."""
+        profile = self.builder.profile
+        return bool(profile and find_implementation(profile.resolve(), op_type))
 
     def cast(self, x: Any, dtype: np.dtype[Any] | None = None) -> Value:
         """A tensor or a Python number in `dtype`, by default the result's. None stays None."""

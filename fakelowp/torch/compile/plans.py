@@ -120,7 +120,7 @@ class Plan:
                 offloadable.update([node] if node.args[0] in offloadable else [])
             elif not self._is_exact_in_torch(node):
                 try:
-                    recorder = Recorder()
+                    recorder = Recorder(profile=self._settings.profile)
                     sources = node.all_input_nodes
                     values = {s: source_of(recorder, s, self._constants) for s in sources}
                     translate(recorder, node, values)

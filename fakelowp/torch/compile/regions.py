@@ -66,7 +66,8 @@ class Region:
         shadows: Shadows | None,
         widened: set[Node],
     ) -> None:
-        self._recorder, self._shadows, self._widened = Recorder(), shadows, widened
+        self._recorder = Recorder(profile=settings.profile)
+        self._shadows, self._widened = shadows, widened
         self._profile = settings.profile.keeping_fp32(settings.keep_fp32)
         self._as_declared = runs_as_declared(nodes, self._profile.dtypes == "declared")
         self._labels: list[NodeLabels] = []

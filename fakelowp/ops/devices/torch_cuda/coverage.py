@@ -29,15 +29,15 @@ _DESCRIBED = {
 }  # fmt: skip
 # The ATen operators whose nodes do what their kernels do.
 _DESCRIBED_ATEN = {
-    "_log_softmax", "_prelu_kernel", "_safe_softmax", "_softmax", "add", "addmm", "addmv",
-    "baddbmm", "bmm", "cos", "cumsum", "div", "dot", "elu", "erf", "exp", "fmod", "frac", "gelu",
-    "glu", "hardsigmoid", "hardswish", "leaky_relu", "linalg_vector_norm", "log", "mean", "mish",
-    "mm", "mul", "mv", "native_layer_norm", "pow", "reciprocal", "remainder", "rms_norm", "rsqrt",
-    "rsub", "sigmoid", "silu", "sin", "softplus", "sqrt", "sub", "sum", "tanh",
-    "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
+    "_log_softmax", "_prelu_kernel", "_safe_softmax", "_softmax", "add", "addcmul", "addmm",
+    "addmv", "baddbmm", "bmm", "cos", "cumsum", "div", "dot", "elu", "erf", "exp", "exp2", "expm1",
+    "fmod", "frac", "gelu", "glu", "hardsigmoid", "hardswish", "leaky_relu", "linalg_vector_norm",
+    "log", "log1p", "mean", "mish", "mm", "mul", "mv", "native_layer_norm", "pow", "reciprocal",
+    "remainder", "rms_norm", "rsqrt", "rsub", "sigmoid", "silu", "sin", "softplus", "sqrt", "sub",
+    "sum", "tanh", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
 }  # fmt: skip
-# Their lowerings multiply only for a scale, which their kernels apply in another way.
-_UNLESS_SCALED = {"addmv", "baddbmm", "elu"}
+# A Mul among their nodes is a scale, which their kernels apply in another way.
+_UNLESS_SCALED = {"add", "addcmul", "addmv", "baddbmm", "elu", "rsub", "sub"}
 _CUDNN = {"Conv", "ConvTranspose"}
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, FP32, HALF_DTYPES
+from fakelowp.arithmetic.steps import FunctionName
 from fakelowp.kernels.formulas import Binary
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
@@ -20,7 +21,7 @@ from fakelowp.ops.devices.torch_cuda.functions.logarithms import power
 
 _SIXTH = np.float32(1 / 6).item()
 _CLAMPS = "clamp", "clamp_max", "clamp_min", "hardtanh"
-_POWERS_WITH_KERNELS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+_POWERS_WITH_KERNELS: dict[float, FunctionName] = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 
 
 def _kernel_dtype(ctx: Context) -> Conversion:
@@ -44,8 +45,7 @@ def _has_tensors_to_narrow(ctx: Context) -> bool:
 
 
 def _arithmetic(op: Binary, ctx: Context, a: Array, b: Array) -> Any:
-    is_whole_kernel = aten_name(ctx) == op and ctx.node.call.argument(2) in (None, 1)
-    if not is_whole_kernel or not _has_tensors_to_narrow(ctx):
+    if aten_name(ctx) != op or not _has_tensors_to_narrow(ctx):
         return NotImplemented
     return ctx.binary(op, _narrowed(ctx, a).values, _narrowed(ctx, b).values)
 
@@ -53,6 +53,19 @@ def _arithmetic(op: Binary, ctx: Context, a: Array, b: Array) -> Any:
 cuda_kernel("Add")(partial(_arithmetic, "add"))
 cuda_kernel("Sub")(partial(_arithmetic, "sub"))
 cuda_kernel("Mul")(partial(_arithmetic, "mul"))
+
+
+@cuda_kernel("MultiplyAdd")
+def multiply_add(ctx: Context, b: Array, alpha: Array, a: Array) -> Any:
+    if aten_name(ctx) == "addcmul" or not _has_tensors_to_narrow(ctx):
+        return NotImplemented
+    return ctx.write(_narrowed(ctx, b).fma(ctx.read(alpha), _narrowed(ctx, a)))
+
+
+@cuda_kernel("Function")
+def function(ctx: Context, x: Array, *, of: FunctionName) -> Array:
+    """With this, PyTorch's exp2, expm1 and log1p are emulated, and do not run on the host."""
+    return ctx.write(ctx.read(x).apply(of))
 
 
 @cuda_kernel("Div")
@@ -100,14 +113,14 @@ def raised(ctx: Context, x: Array, y: Array) -> Any:
 
 def _raised_to_number(base: Term, number: float, to: Conversion) -> Term:
     if number in _POWERS_WITH_KERNELS:
-        return base.apply(_POWERS_WITH_KERNELS[number])  # type: ignore[arg-type]
+        return base.apply(_POWERS_WITH_KERNELS[number])
     if number == 1:
         return base
     ctx = base.ctx
     # From here on, the exponent and each product have the tensor's own dtype.
     exponent = ctx.kernels.round(np.array([number], np.float32), to).item()
     square = (base * base).rounded(to)
-    products = {2: square, 3: square * base, -2: 1 / square}
+    products: dict[float, Term] = {2: square, 3: square * base, -2: 1 / square}
     return products[exponent] if exponent in products else power(base, ctx.float32(exponent))
 
 
@@ -163,7 +176,7 @@ def hard_swish(ctx: Context, x: Array) -> Array:
 
 @cuda_kernel("HardSigmoid")
 def hard_sigmoid(ctx: Context, x: Array, *, alpha: float, beta: float) -> Any:
-    if (np.float32(alpha), beta) != (_SIXTH, 0.5):
+    if (float(np.float32(alpha)), beta) != (_SIXTH, 0.5):
         note_unknown_kernel(ctx, " with another slope than 1/6")
         return NotImplemented
     return ctx.write(_ramp(ctx.read(x)) * _SIXTH)

@@ -157,3 +157,13 @@ def logit(draw: CaseDrawer) -> Case:
     shape = draw.shape()
     x = draw.choice(draw.rng().random(shape, np.float32), draw.floats(shape))
     return draw.node(x, eps=draw.choice(1e-6, 0.1))
+
+
+@recipe("Function")
+def function(draw: CaseDrawer) -> Case:
+    return draw.node(draw.floats(draw.shape()), of=draw.choice("exp2", "expm1", "log1p"))
+
+
+@recipe("MultiplyAdd")
+def multiply_add(draw: CaseDrawer) -> Case:
+    return draw.node(*map(draw.floats, _broadcasting(draw, 3)))

@@ -11,7 +11,7 @@ import torch
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Symbol, Value
-from fakelowp.torch.aten.table import Call, ints, lowering
+from fakelowp.torch.aten.table import Call, base_name, ints, lowering
 from fakelowp.torch.tensors import numpy_dtype
 
 # Their operands are converted to the result's dtype.
@@ -85,17 +85,30 @@ def multiply(c: Call, a: Value, b: Any) -> Value:
     return _same_meaning("And" if c.result.dtype == bool else "Mul", c, a, b)
 
 
+def _fuses(c: Call) -> bool:
+    return c.result.dtype == np.float32 and c.device_has("MultiplyAdd")
+
+
+def _multiply_add(c: Call, *inputs: Any) -> Value:
+    return c.op("MultiplyAdd", *map(c.cast, inputs), specs=[c.result])
+
+
 @lowering("add", "sub", in_steps="scalars")
 def add(c: Call, a: Value, b: Any, alpha: float = 1) -> Value:
     op_type = (
         "Sub" if c.target.__name__.startswith("sub") else "Or" if c.result.dtype == bool else "Add"
     )
+    if alpha != 1 and _fuses(c):
+        factor = c.op("Neg", c.cast(alpha)) if op_type == "Sub" else alpha
+        return _multiply_add(c, b, factor, a)
     return _same_meaning(op_type, c, a, b if alpha == 1 else multiply(c, b, alpha))
 
 
 @lowering("addcmul", "addcdiv", in_steps="always")
 def add_scaled(c: Call, x: Value, a: Value, b: Value, value: Any = 1) -> Value:
     op_type = "Mul" if "mul" in c.target.__name__ else "Div"
+    if op_type == "Mul" and value == 1 and _fuses(c):
+        return _multiply_add(c, a, b, x)
     return add(c, x, _same_meaning(op_type, c, a if value == 1 else multiply(c, a, value), b))
 
 
@@ -148,6 +161,13 @@ def sign(c: Call, x: Value) -> Value:
 @lowering("rsqrt")
 def inverse_root(c: Call, x: Value) -> Value:
     return _same_meaning("Pow", c, x, -0.5)
+
+
+@lowering("exp2", "expm1", "log1p")
+def function_beyond_onnx(c: Call, x: Value) -> Value:
+    if not c.device_has("Function"):
+        raise Unsupported("fakelowp has no such operator")
+    return c.op("Function", c.cast(x), of=base_name(c.target), specs=[c.result])
 
 
 @lowering("gelu")

@@ -85,8 +85,7 @@ class Plan:
         self._inputs: list[tuple[str, Layout | None]] = []
         self._weights: tuple[int, Packing] | None = None
         self.work = multiply_adds(op, args, example)
-        self._takes_numbers = takes_numbers(op, profile)
-        graph = self._recorded(op, args, kwargs, example, labels)
+        graph = self._recorded(op, args, kwargs, example, labels, profile)
 
         self.has_16_bits = declares_16_bits(graph)
         self.matched: set[Rule] = set(profile.rules) - set(unmatched(profile.rules, graph))
@@ -105,17 +104,23 @@ class Plan:
                 self._weights = position, Packing(Context(kernels, numerics), weights)
 
     def _recorded(
-        self, op: OpOverload, args: Args, kwargs: Kwargs, example: Any, labels: NodeLabels
+        self,
+        op: OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+        example: Any,
+        labels: NodeLabels,
+        profile: Profile,
     ) -> ir.Graph:
         """Its outputs are the results at `_computed`, and then the tensors at `_updated`."""
-        recorder, results = Recorder(typed=True), results_of(example)
+        recorder, results = Recorder(typed=True, profile=profile), results_of(example)
         recorder.scope = op.__name__
         is_double = any(spec and spec.dtype == np.float64 for spec in results.specs)
         self._number_dtype = np.dtype(np.float64 if is_double else np.float32)
 
         def symbolic(x: Any) -> Any:
             is_tensor = isinstance(x, Tensor)
-            if not is_tensor and not (self._takes_numbers and is_fed(x)):
+            if not is_tensor and not (takes_numbers(op, profile) and is_fed(x)):
                 return x
             spec = spec_of(x) if is_tensor else Spec(self._number_dtype, ())
             symbol = recorder.input(f"x{len(self._inputs)}", spec)

@@ -2,8 +2,6 @@
 
 import math
 
-from fakelowp.arithmetic.conversions import Conversion
-from fakelowp.arithmetic.formats import FP32
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.implementations import function
 from fakelowp.ops.devices.torch_cuda.functions.pieces import (
@@ -19,7 +17,6 @@ _LOWEST_EXPONENT = -126
 _EXPONENT_RANGE = 252
 _LOG2_E_OVER_RANGE = from_bits(0x3BBB989D)
 _LOG2_E_REST = from_bits(0x32A57060)
-_DOWN = Conversion(FP32, rounding="down")
 
 _LN_2_HIGH, _LN_2_REST = all_from_bits(0x3F317200, 0x35BFBE8E)
 _EXPM1_UNREDUCED_BELOW = from_bits(0x3ED1EB85)
@@ -44,7 +41,9 @@ _ERF_TAIL = all_from_bits(
 def exp(x: Term) -> Term:
     """2^n * 2^f, with n a whole number that is limited to the normal exponents."""
     place = x.fma(_LOG2_E_OVER_RANGE, 0.5).maximum(0).minimum(1)
-    minus_n = -_LOWEST_EXPONENT - place.fma(_EXPONENT_RANGE, 0, to=_DOWN).primitive("floor")
+    # The kernels take the floor of the exact product. A multiplication that rounds down is slow.
+    steps = (place * _EXPONENT_RANGE).primitive("floor")
+    minus_n = -_LOWEST_EXPONENT - steps + (place.fma(-_EXPONENT_RANGE, steps) > 0)
     return mufu("ex2", x.fma(_LOG2_E_REST, x.fma(LOG2_E, minus_n))).scaled(-minus_n)
 
 

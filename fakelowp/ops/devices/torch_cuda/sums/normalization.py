@@ -29,11 +29,11 @@ _WEIGHT_ARGUMENT = 2
 
 
 class _Moments(NamedTuple):
-    """`count` is the same for every row."""
+    """`counts` are the same for every row."""
 
     mean: Term
     squares: Term
-    count: Array
+    counts: Array
 
 
 class _Kernel(NamedTuple):
@@ -47,20 +47,20 @@ class _Kernel(NamedTuple):
 
 def _merged_by_weights(low: _Moments, high: _Moments) -> tuple[Term, Term]:
     constant = low.mean.ctx.float32
-    inverse = 1 / np.maximum(low.count + high.count, 1)
-    low_weight, high_weight = constant(low.count * inverse), constant(high.count * inverse)
+    inverse = 1 / np.maximum(low.counts + high.counts, 1)
+    low_weight, high_weight = constant(low.counts * inverse), constant(high.counts * inverse)
     gap = low.mean - high.mean
     return (
         high.mean.fma(high_weight, low_weight * low.mean),
-        low_weight.fma(constant(high.count) * (gap * gap), low.squares + high.squares),
+        low_weight.fma(constant(high.counts) * (gap * gap), low.squares + high.squares),
     )
 
 
 def _merged_by_steps(low: _Moments, high: _Moments) -> tuple[Term, Term]:
     constant = low.mean.ctx.float32
-    share = constant(high.count / np.maximum(low.count + high.count, 1))
+    share = constant(high.counts / np.maximum(low.counts + high.counts, 1))
     gap = high.mean - low.mean
-    squares = (gap * gap * constant(low.count)).fma(share, low.squares + high.squares)
+    squares = (gap * gap * constant(low.counts)).fma(share, low.squares + high.squares)
     return gap.fma(share, low.mean).where(share, low.mean), squares.where(share, low.squares)
 
 
@@ -111,7 +111,7 @@ def _moments(ctx: Context, kernel: _Kernel, rows: Array) -> tuple[Array, Array]:
             for part in (slice(half), slice(half, None))
         )
         mean, squares = evaluate(kernel.merged(low, high))
-        count = low.count + high.count
+        count = low.counts + high.counts
     return mean, squares
 
 

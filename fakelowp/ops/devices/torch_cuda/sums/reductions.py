@@ -84,7 +84,7 @@ class _Summation(NamedTuple):
 
 def _misalignments(kept: Sequence[Axis], offset: int, vector: int) -> Array:
     """For each row, or for all if they agree, how far it starts past an aligned address."""
-    starts = np.array([offset])
+    starts: Array = np.array([offset])
     if any(axis.stride % vector for axis in kept):
         for extent, stride in kept:
             starts = np.add.outer(np.arange(extent) * stride, starts).ravel()
