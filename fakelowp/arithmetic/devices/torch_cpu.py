@@ -4,7 +4,7 @@ Which kernel runs depends on dtypes, sizes and strides; ops/devices/torch_cpu ma
 """
 
 from fakelowp.arithmetic.devices.evidence import Evidence
-from fakelowp.arithmetic.formats import FP32
+from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format
 from fakelowp.arithmetic.orders import SEQUENTIAL, Blocks, Cascade, Halves, Lanes, Order
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.steps import FunctionName
@@ -27,6 +27,13 @@ SMALLEST_GEMM = 400  # With fewer multiply-adds in each of its matrices, `bmm` i
 # The sums of powers. The tail is the part that takes the scalar exp.
 SOFTMAX_OF_16_BITS = Lanes(LANES, combine=Halves(), tail="after")
 ATTENTION_SOFTMAX = Lanes(2 * LANES, combine=Halves(), tail="after", multiple=LANES)
+
+# The 2-norm along memory. It has no vector code for fp16.
+SUM_OF_SQUARES: dict[Format, Order] = {
+    FP32: Lanes(LANES, tail="after"),
+    BF16: Lanes(LANES, tail="after", multiple=2 * LANES),
+    FP16: SEQUENTIAL,
+}
 
 KEYS_AT_ONCE = 512
 # From this many queries on, attention takes that many at once.
@@ -69,11 +76,6 @@ def register_sum(length: int, width: int) -> Order:
     return Lanes(LANES)
 
 
-def sum_of_squares(width: int) -> Order:
-    """The 2-norm along memory."""
-    return Lanes(LANES, tail="after", multiple=width)
-
-
 _FUNCTIONS: tuple[FunctionName, ...] = "exp", "log", "erf", "sigmoid", "silu", "gelu", "gelu_tanh"
 
 PROFILE = Profile(
@@ -110,7 +112,8 @@ EVIDENCE = (
     Evidence(
         ("sin", "cos"),
         "measured",
-        "On every bf16 and fp16 input, and every float32 up to 10,000, with MKL on an AMD Zen 3.",
+        "On every bf16 and fp16 input, and every float32 from 2^-20 to 10,000,"
+        " with MKL on an AMD Zen 3.",
     ),
     Evidence(
         ("scaled_dot_product_attention",),

@@ -1,10 +1,12 @@
 """`torch-cpu` equals the installed PyTorch in every bit."""
 
 import platform
+from pathlib import Path
 
 import pytest
 import torch
 
+from support.processes import run_python
 from support.torch_cpu import live, models
 from support.torch_cpu.operators import CASES, HALVES
 
@@ -91,3 +93,10 @@ def test_tiny_models(in_avx2, kind, dtype):
 )
 def test_real_models(in_avx2, name, dtype, attention, shapes):
     assert_model_is_equal(in_avx2, name, dtype, attention, shapes)
+
+
+@pytest.mark.download
+def test_the_example():
+    example = Path(__file__).parents[3] / "examples/torch_cpu.py"
+    lines = run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')", 600)
+    assert [": 0 of " in line for line in lines.splitlines()] == [True, False, True, False]

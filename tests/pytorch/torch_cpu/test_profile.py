@@ -106,6 +106,7 @@ def attention(q, keys=16, size=16):
         (lambda x: (x.float() * 1e5).cos(), "cos of float32 angles beyond 10,000"),
         (lambda x: x**1.7, "pow but for"),
         (lambda x: x.norm(dim=0), "norm but along"),
+        (lambda x: x.sign().topk(3).values, "topk in its choice"),
         (lambda x: x.var(), "describe var"),
         (lambda x: x.cumsum(0), "describe cumsum"),
         (lambda x: x.float().add(x, alpha=0.3), "add with alpha in float32"),
@@ -133,6 +134,6 @@ def test_an_undescribed_kernel_is_named_once_and_still_close(f, reason, rng):
 def test_exact_operators_are_not_called_undescribed(rng):
     x = normal(rng, torch.float16, 40, 16)
     with emulate(PROFILE, strict=True) as run:
-        x.relu().abs().clamp(0, 1).amax(), -x.float(), x.argmax(), x.topk(3), (x > 0).cumsum(0)
+        x.relu().abs().clamp(0, 1).amax(), -x.float(), x.argmax(), x[0].topk(3), (x > 0).cumsum(0)
         x.masked_fill(x < 0, 0), x.float()[:, :1] @ x.float()[:1], x.long() * 2, x.double() + 1
     assert not run.undescribed

@@ -125,7 +125,17 @@ case(FLOATS)(partial(reduction, torch.mean), "mean")
 
 @case(FLOATS)
 def norm(rng, dtype):
-    return partial(F.normalize, normal(rng, dtype, 300, 1 + extent(rng, 400)), dim=-1)
+    """Squares cannot cancel. So a few values put the norm on a tie, which the order then breaks:
+    the others' squares are lost unless they meet each other first."""
+    x = normal(rng, dtype, 300, 3 + extent(rng, 400))
+    if dtype in HALVES:
+        step = torch.finfo(dtype).eps
+        x *= 2**-13
+        legs = [1, 2**-5, 2**-11] if dtype == torch.float16 else [1, 2**-4, 2**-4, 2**-8]
+        assert math.hypot(*legs) == 1 + step / 2
+        x[:, : len(legs)] = torch.tensor(legs)
+        x = torch.tensor(rng.permuted(x.float().numpy(), axis=1)).to(dtype)
+    return partial(F.normalize, x, dim=-1)
 
 
 def exponential(f, rng, dtype):
@@ -187,6 +197,10 @@ WITH_NUMBERS = [
     lambda x: torch.tensor(1.7) / x,
     lambda x: x * torch.full(x.shape, 1001),
     lambda x: F.leaky_relu(x, 0.3),
+    lambda x: x.clamp(min=0),
+    lambda x: x.clamp(-1.7, -0.0),
+    F.relu,
+    F.relu6,
     *(partial(torch.pow, exponent=exponent) for exponent in (-2, -1, -0.5, 0, 1, 2, 3.0)),
 ]
 IN_ANY_DTYPE = [torch.sigmoid, F.silu, torch.rsqrt, torch.reciprocal, *WITH_NUMBERS]

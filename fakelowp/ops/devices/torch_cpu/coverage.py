@@ -21,12 +21,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 THROUGH_MKL = "in float32, which MKL computes"
 
-# Every correct kernel gives the same bits for these.
+# Every correct kernel gives the same values for these.
 _EXACT = {
     "Abs", "ArgMax", "ArgMin", "Cast", "CastLike", "Ceil", "Clip", "Equal", "Floor",
     "GlobalMaxPool", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "LeakyRelu", "Less",
     "LessOrEqual", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Round",
-    "Sign", "TopK", "Where",
+    "Sign", "Where",
 }  # fmt: skip
 _HALVES = {"bfloat16": BF16, "float16": FP16}
 _implemented: set[str] = set()

@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.devices.torch_cpu import NAME
 from fakelowp.arithmetic.formats import BF16, FP16, FP32
 from fakelowp.arithmetic.steps import FunctionName
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.implementations import implementation
 from fakelowp.ops.devices.torch_cpu.coverage import (
     THROUGH_MKL,
     aten_name,
@@ -84,6 +86,30 @@ kernel("Add", "add", "baddbmm")(partial(_add, add))
 kernel("Sub", "sub", "rsub")(partial(_add, sub))
 kernel("Mul", "mul", "add", "sub", "rsub", "baddbmm")(partial(_multiply, mul))
 kernel("Div", "div")(partial(_multiply, truediv))
+
+
+def _limited(extreme: _Operation, x: Term, limit: Array | None) -> Term:
+    """A zero that equals its limit keeps its own sign."""
+    if limit is None:
+        return x
+    return x.where(x.equals(x.ctx.read(limit)), extreme(x, x.ctx.read(limit)))
+
+
+def _clamp(extreme: _Operation, ctx: Context, x: Array, *limits: Array) -> Any:
+    if not aten_name(ctx).startswith("clamp") or x.dtype != np.float32:
+        return NotImplemented
+    return ctx.write(_limited(extreme, ctx.read(x), *limits))
+
+
+implementation(NAME, "Max")(partial(_clamp, Term.maximum))
+implementation(NAME, "Min")(partial(_clamp, Term.minimum))
+
+
+@implementation(NAME, "Clip")
+def clip(ctx: Context, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
+    if x.dtype != np.float32:
+        return NotImplemented
+    return ctx.write(_limited(Term.minimum, _limited(Term.maximum, ctx.read(x), low), high))
 
 
 @kernel("Reciprocal", "reciprocal")

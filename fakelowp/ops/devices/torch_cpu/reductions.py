@@ -1,4 +1,4 @@
-"""`sum`, `mean` and the 2-norm.
+"""`sum`, `mean`, the 2-norm and `topk`.
 
 A sum's kernel sees the two innermost loops, of which the first is always reduced. It works on
 whole registers along whichever of them lies along memory. Any other reduced loops add its results
@@ -16,10 +16,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fakelowp._types import Array
 from fakelowp.arithmetic.devices.torch_cpu import (
     LANES,
+    SUM_OF_SQUARES,
     column_sum,
     lone_sum,
     row_sum,
-    sum_of_squares,
 )
 from fakelowp.arithmetic.formats import FP32
 from fakelowp.arithmetic.orders import SEQUENTIAL, Order
@@ -98,15 +98,15 @@ def _mean(ctx: Context, x: Term, axes: Sequence[int]) -> Term:
 
 def _norm(ctx: Context, x: Term, axes: Sequence[int]) -> Term:
     reduced, _ = reduction_loops(x.shape, strides_of(ctx, x.shape), axes)
-    is_last_axis = [loop.axes for loop in reduced] == [(len(x.shape) - 1,)]
-    is_as_stored = input_format(ctx) == result_format(ctx)
-    if not (is_last_axis and reduced[0].stride == 1 and is_as_stored):
-        not_described(ctx, "but along a contiguous last axis")
+    is_along_memory = [(loop.axes, loop.stride) for loop in reduced] == [((len(x.shape) - 1,), 1)]
+    if not is_along_memory or input_format(ctx) != result_format(ctx):
+        if x.length(axes) > 1:
+            not_described(ctx, "but along a contiguous last axis")
         return (x * x).sum(axes).accurate("sqrt")
     # The compiler has fused the multiply-adds of only the elements beyond a multiple of four.
     values, length = x.values, x.shape[-1]
     unfused = ctx.float32(values[..., : length - length % 4])
-    total = (unfused * unfused).sum([-1], sum_of_squares(register_width(result_format(ctx))))
+    total = (unfused * unfused).sum([-1], SUM_OF_SQUARES.get(result_format(ctx)))
     for column in range(unfused.shape[-1], length):
         last = ctx.float32(values[..., column : column + 1])
         total = last.fma(last, total)
@@ -134,3 +134,12 @@ def _reduce(
 kernel("ReduceSum", "sum")(partial(_reduce, _sum))
 kernel("ReduceMean", "mean")(partial(_reduce, _mean))
 kernel("ReduceL2", "linalg_vector_norm")(partial(_reduce, _norm))
+
+
+@kernel("TopK", "topk")
+def top_k(ctx: Context, x: Array, k: Array, *, axis: int, largest: int, sorted: int) -> Any:
+    """The values are exact, but PyTorch's sort is not stable."""
+    contenders = np.sort(np.moveaxis(-x if largest else x, axis, -1))[..., : k.item() + 1]
+    if (contenders[..., 1:] == contenders[..., :-1]).any():
+        not_described(ctx, "in its choice among equal values")
+    return NotImplemented
