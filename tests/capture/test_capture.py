@@ -1,7 +1,9 @@
 """`fakelowp capture` on this CPU, on a simulated GPU, and on a real one if there is one."""
 
 import re
+import sys
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,12 +20,39 @@ torch = pytest.importorskip("torch")
 
 from fakelowp.torch import emulate  # noqa: E402
 from fakelowp.torch.capture import devices  # noqa: E402
+from fakelowp.torch.capture.cases import all_cases  # noqa: E402
 
 ORDERED = {"sum", "mean", "mm", "bmm", "linear", "softmax", "layer_norm", "transformer"}
 
 
+def portable_operators():
+    """MKL picks its code by the CPU, and torch-cpu has what it does on AMD's AVX2 cores."""
+    cpu = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    if "AuthenticAMD" in cpu and "avx512" not in cpu:
+        return []
+    through_mkl = {"sin", "cos", "attention", "attention_split_keys"}
+    return [f"--only={name}" for name in {case.operator for case in all_cases()} - through_mkl]
+
+
 def differing(report):
     return {o.case.operator for o in report.outcomes if o.counts and o.differing}
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2"
+)
+def test_this_cpu_equals_torch_cpu_and_not_ieee(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+    path = str(tmp_path / "cpu.golden")
+    main = "from fakelowp.cli import main; main"
+    capture = ["capture", "cpu", "-o", path, *portable_operators()]
+    assert "profile: torch-cpu" in run_python(f"{main}({capture})", 600)
+    no_torch = "import sys; sys.modules['torch'] = None"
+    output = run_python(f"{no_torch}; {main}(['golden', 'check', {path!r}])", 600)
+    assert re.search(r"^0 of \d,\d{3},\d{3} values differ", output, re.M)
+    for operator in ORDERED:
+        assert re.search(rf"^{operator} +[1-9][\d,]+ +0 ", output, re.M), output
+    assert differing(replay(Recording.load(tmp_path / "cpu.golden"), "ieee")) >= ORDERED
 
 
 @pytest.mark.skipif(
@@ -76,7 +105,7 @@ def gpu(monkeypatch):
 @pytest.mark.filterwarnings("ignore::fakelowp.errors.UndescribedKernelWarning")
 class TestSimulatedGpu:
     def test_its_recording_replays_with_nothing_else(self, cli, gpu, tmp_path, mufu_cache):
-        path, operators = tmp_path / "gpu.golden", ["tanh", "transformer"]
+        path, operators = tmp_path / "gpu.golden", ["tanh", "attention_split_keys", "transformer"]
         status, output, _ = cli("capture", "cuda", "-o", path, *(f"--only={o}" for o in operators))
         assert (status, "profile: torch-h100" in output) == (0, True)
         assert files.current_table().as_lists() == synthetic_table().as_lists()
