@@ -137,10 +137,10 @@ F32 run_steps(const SumSteps& sum, const Narrower* roundings, const SumSteps::De
   return Fold::result(top);
 }
 
-// The columns from `first` on.
+// The columns from `first` on. It writes whole squares, so only aligned ones fit in `columns`.
 void transpose_rows(const Place& x, Index rows, Index first, Index length, F32* columns) {
   F32 square[kLanes];
-  for (Index k = first; k < length; k += kLanes) {
+  for (Index k = first - first % kLanes; k < length; k += kLanes) {
     if (rows == kLanes && k + kLanes <= length) {
       load_transposed(x.data + k, x.pitch, square);
     } else {

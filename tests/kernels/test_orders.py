@@ -159,3 +159,12 @@ def test_bands_batches_and_threads_change_nothing(order, unit, rng, threads):
     for count in 1, 3:
         threads(count)
         assert_same_bits(native.dot(a, b, *how, order=order)[:, rows, -3:], expected)
+
+
+@pytest.mark.parametrize("lanes", [2, 3, 4, 6, 12])
+def test_lanes_that_end_inside_a_vector_lose_no_term(isa, lanes):
+    fold = Instruction("reduce", Fold("sum", Lanes(lanes)), (0,))
+    formula = Formula((Instruction("load", 0), fold), (1,))
+    for length in range(2, 40):
+        x = np.arange(1, 3 * length + 1, dtype=np.float32).reshape(3, length)
+        np.testing.assert_array_equal(native.evaluate(formula, [x])[0], x.sum(1, keepdims=True))
