@@ -105,6 +105,7 @@ def test_lanes_that_fill_vectors(op, accumulator, isa, rng):
     """The native kernels advance these side by side."""
     for lanes, tail in (
         (16, "dealt"),
+        (12, "dealt"),
         (21, "dealt"),
         (16, "after"),
         (16, "before"),
