@@ -8,6 +8,8 @@
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
 
+constexpr float kLargestHalf = 65504;
+
 // These walk down an operand's rows.
 struct Each {
   const float* row;
@@ -79,9 +81,11 @@ void through_double(const Pass& pass, const Piece& piece) {
 
 template <auto kFunction, class A, class B>
 void rounding(const Pass& pass, const Piece& piece) {
-  pass.narrow.specialise_quick([&](auto narrow) {
+  const auto with = [&](auto narrow) {
     map<false, A, B>(pass, piece, [narrow](F32 a, F32 b) { return narrow(kFunction(a, b)); });
-  });
+  };
+  if (pass.narrow.is_quick()) return pass.narrow.specialise_quick(with);
+  with([](F32 x) { return through_half(clamp(x, -kLargestHalf, kLargestHalf)); });
 }
 
 template <auto kFunction>
@@ -152,9 +156,28 @@ void convert(const Pass& pass, const Piece& piece) {
   pass.narrow.specialise([&](auto narrow) { map<false, Each>(pass, piece, narrow); });
 }
 
+void convert_result(const Pass& pass, const Piece& piece) {
+  convert({.result = pass.result, .operands = {pass.result}, .narrow = pass.narrow}, piece);
+}
+
 void fma_to_odd_and_convert(const Pass& pass, const Piece& piece) {
   in_quick_state([&] { cheap<quick_fma_to_odd, Each, Each, Each>(pass, piece); });
-  convert({.result = pass.result, .operands = {pass.result}, .narrow = pass.narrow}, piece);
+  convert_result(pass, piece);
+}
+
+// For formats that equal fp16 up to its largest value. What lies beyond is rounded afterwards.
+void fma_within_half(const Pass& pass, const Piece& piece) {
+  bool is_done = true;
+  in_quick_state([&] {
+    map<false, Each, Each, Each>(pass, piece, [&](F32 a, F32 b, F32 c) {
+      const F32 odd = quick_fma_to_odd(a, b, c);
+      if (!any(abs(odd) > kLargestHalf)) [[likely]]
+        return through_half(odd);
+      is_done = false;
+      return odd;
+    });
+  });
+  if (!is_done) convert_result(pass, piece);
 }
 
 void look_up_by_index(const Pass& pass, const Piece& piece) {
@@ -180,6 +203,7 @@ void look_up(const Pass& pass, const Piece& piece) {
         store_whole<kKey>(keys + j, load_first(x + first + j, count - j));
       }
       for (Index j = 0; j < count; j += kLanes) {
+        __builtin_prefetch(x + first + j + 2 * kAtOnce);
         const auto key = [&](int lane) { return keys[j + lane]; };
         store_first(out + first + j, load_each<Element::float32>(table, key, kLanes), count - j);
       }
@@ -295,6 +319,9 @@ Pass::Run compare_pass(Comparison op, PerRow per_row) {
 
 Pass::Run fma_pass(const Narrowing& to) {
   if (is_float32(to)) return cheap<multiply_add, Each, Each, Each>;
+  Narrowing cut_short = to;
+  cut_short.largest = std::min(to.largest, kLargestHalf);
+  if (kConvertsHalves && is_half(cut_short)) return fma_within_half;
   return can_follow_odd(to) ? fma_to_odd_and_convert : fma_and_convert;
 }
 Pass::Run select_pass() { return cheap<choose, Each, Each, Each>; }

@@ -59,8 +59,11 @@ struct Pass {
 // Which operands of a binary operation have one value for each row of the piece.
 enum class PerRow { neither, first, second };
 
-// These also round their result by `Pass::narrow`, which must then be one that `is_quick`.
+// These also round their result by `Pass::narrow`, which must then be one that they can round by.
 constexpr bool can_round(Binary op) { return op <= Binary::div; }
+inline bool can_round_by(const Narrowing& to) {
+  return Narrower(to).is_quick() || (kConvertsHalves && is_half(to) && to.overflow == to.largest);
+}
 
 Pass::Run unary_pass(Unary op);
 Pass::Run binary_pass(Binary op, PerRow per_row);

@@ -52,7 +52,7 @@ class Builder {
     const Instruction& source = formula_.instructions[convert.operands[0]];
     const Narrower narrow(convert.to);
     if (source.opcode != Opcode::binary || !can_round(static_cast<Binary>(source.function)) ||
-        !narrow.is_quick()) {
+        !can_round_by(convert.to)) {
       return false;
     }
     nodes[values_[convert.operands[0]]].pass.narrow = narrow;

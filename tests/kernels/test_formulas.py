@@ -7,14 +7,16 @@ import pytest
 from ml_dtypes import bfloat16
 
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
-from fakelowp.arithmetic.formats import BF16, FORMATS, FP16, FP32
+from fakelowp.arithmetic.formats import BF16, FORMATS, FP16, FP32, Format
 from fakelowp.kernels import native, reference
 from fakelowp.kernels.formulas import (
     IDENTITY,
     Binary,
     Comparison,
     Fold,
+    Formula,
     FormulaBuilder,
+    Instruction,
     LookUp,
     Reduction,
     Unary,
@@ -68,6 +70,28 @@ LARGE = [(20_011,), (3, 9001), (9001, 2), (130, 131), (5, 67, 64), (17_000, 1)]
 def _quiet():
     with np.errstate(all="ignore"):
         yield
+
+
+@pytest.mark.parametrize(
+    "to",
+    [
+        Conversion(FP16),
+        Conversion(FP16, True),
+        Conversion(Format(7, 10, bias=15)),
+        Conversion(Format(8, 7), rounding="up"),
+        Conversion(Format(8, 21), rounding="toward_zero"),
+        Conversion(Format(8, 22)),
+    ],
+    ids=lambda to: f"{to.format}-{to.saturate}",
+)
+def test_a_multiply_add_rounds_once(to, isa, rng):
+    """Short factors make ties, which an addend far below float32's last place decides."""
+    loads = [Instruction("load", i) for i in range(3)]
+    formula = Formula((*loads, Instruction("fma", to, (0, 1, 2))), (3,))
+    for low, high in (-8, 2), (-30, 10), (-100, 60):
+        a, b, c = np.ldexp(rng.integers(-99, 99, (3, 5001)), rng.integers(low, high, (3, 5001)))
+        inputs = [x.astype(np.float32) for x in (a, b, c * 2.0 ** rng.choice([0, -40], 5001))]
+        assert_same_bits(*(kernels.evaluate(formula, inputs)[0] for kernels in (native, reference)))
 
 
 def pick(rng, options):

@@ -291,7 +291,7 @@ def evaluate_function(
     Writing a long formula can take longer than running it, so it is kept for the next call. It must
     depend on nothing but the shapes, the settings and `ctx.numerics`.
     """
-    key = function, ctx.numerics, *settings.items(), *(x.shape for x in arrays)
+    key = function, ctx.kernels, ctx.numerics, *settings.items(), *(x.shape for x in arrays)
     if (found := _written.get(key)) is None:
         given = [Term.of(ctx, x) for x in arrays]
         terms, writer = function(*given, **settings), _Writer()

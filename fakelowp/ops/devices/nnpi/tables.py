@@ -17,7 +17,7 @@ from fakelowp.arithmetic.functions import CODES
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.checks import check_float
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.formulas import Term, evaluate_function
 from fakelowp.ops.core.implementations import implementation
 from fakelowp.ops.devices.nnpi.rounding import multiply_add
 
@@ -106,9 +106,14 @@ def _by_code(function: TableFunction, kernels: Kernels) -> bytes:
     ).values.tobytes()
 
 
-def _looked_up(function: TableFunction, ctx: Context, x: Array) -> Array:
+def _entries(x: Term, *, table: TableFunction) -> list[Term]:
+    values = _by_code(table, x.ctx.kernels)  # type: ignore[arg-type]
+    return [x.look_up_code(FP16, values, raw_nan=True)]
+
+
+def _looked_up(table: TableFunction, ctx: Context, x: Array) -> Array:
     check_float(x)
-    return ctx.float32(x).look_up_code(FP16, _by_code(function, ctx.kernels), raw_nan=True).values
+    return evaluate_function(_entries, ctx, x, table=table)[0]
 
 
 @implementation("nnpi", "Sigmoid")
