@@ -375,7 +375,7 @@ class Profile:
             attention=self.attention,
             operators=self.operators,
             legacy=self.legacy,
-            quantized=self.recipe and self.method_of(self.recipe),
+            quantized=self.method_of(self.recipe) if self.recipe else None,
         )
 
     def _order_of_k(self, unit: Unit) -> Order | None:

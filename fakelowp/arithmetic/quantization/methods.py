@@ -56,8 +56,9 @@ def _unscaled_unit(a: Scaling, w: Scaling, units: Sequence[Unit]) -> Unit | None
     unit = by_input.get(a.element) if w.element in by_input else None
     if a.element == w.element or unit is None:
         return unit
-    mixes = isinstance(unit, BlockUnit) and max(a.element.bits, w.element.bits) <= _NARROW_BITS
-    return replace(unit, input_b=w.element) if mixes else None  # type: ignore[call-arg, type-var]
+    if isinstance(unit, BlockUnit) and max(a.element.bits, w.element.bits) <= _NARROW_BITS:
+        return replace(unit, input_b=w.element)
+    return None
 
 
 def _scaled_unit(a: Scaling, w: Scaling, units: Sequence[Unit]) -> Unit | None:

@@ -15,6 +15,7 @@ from fakelowp.arithmetic.steps import CONSTANTS, rounding_in
 from fakelowp.ops.core.implementations import registered_function
 
 if TYPE_CHECKING:
+    from fakelowp.ops.core.context import Context
     from fakelowp.ops.core.formulas import Term
 
 _Functions: TypeAlias = Mapping[Any, Function]
@@ -58,7 +59,8 @@ def applied(functions: _Functions, name: str, x: "Term") -> "Term":
 
 
 def _looked_up(table: Table, name: str, x: "Term") -> "Term":
-    values = _values(table, table.of or name, type(x.ctx)(x.ctx.kernels, _FLOAT32))
+    plain: Any = type(x.ctx)(x.ctx.kernels, _FLOAT32)
+    values = _values(table, table.of or name, plain)
     if table.key or table.low is None or table.high is None:
         return x.look_up_code(table.key, values)
 
@@ -77,7 +79,7 @@ def _looked_up(table: Table, name: str, x: "Term") -> "Term":
 
 
 @lru_cache(maxsize=_TABLES_KEPT)
-def _values(table: Table, name: str, ctx: Any) -> bytes:
+def _values(table: Table, name: str, ctx: "Context") -> bytes:
     to = Conversion(table.format)
     if table.values or table.low is None or table.high is None:
         return ctx.kernels.round(np.array(table.values), to).tobytes()
