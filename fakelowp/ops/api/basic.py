@@ -21,8 +21,10 @@ from fakelowp.ops.api.arrays import (
     to_floats,
     to_numpy,
 )
+from fakelowp.ops.api.gradients import as_product, note_written, straight_through, tracks_gradient
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.implementations import check_names, find_implementation
+from fakelowp.ops.core.quantization.operands import fake_quantize
 
 _MATMULS = {
     (a, b): NodeLabels("MatMul", layout=layout_of(a, b), weight=1)
@@ -47,6 +49,7 @@ def round(
     With `saturate`, whatever lies beyond the format's range, infinity included, becomes its
     largest value. Stochastic rounding depends on `seed` and each element's row-major position
     alone; None draws a fresh seed. `out` is a float32 array of the same shape, and may be `x`.
+    Without `out`, a tensor's gradient passes straight through.
     """
     kernels = get_kernels(backend)
     to = Conversion(get_format(format), bool(saturate))
@@ -57,7 +60,7 @@ def round(
     seed = whole_number("seed", seed, 0, 2**64 - 1)
     values = to_floats(x, "x")
     if out is None:
-        return like(kernels.round(values, to, rounding, seed), x)
+        return straight_through(kernels.round(values, to, rounding, seed), x)
 
     target = _writable(out, values.shape)
     in_place = target.__array_interface__ == values.__array_interface__
@@ -65,6 +68,7 @@ def round(
         kernels.round(values, to, rounding, seed, target)
     else:
         target[...] = kernels.round(values, to, rounding, seed)
+    note_written(out, x)
     return out
 
 
@@ -94,7 +98,8 @@ def matmul(
 ) -> ArrayLike:
     """`a @ b` in a profile's arithmetic, with the shapes of `numpy.matmul`.
 
-    `trans_a` and `trans_b` swap an operand's last two axes; a 1-D operand ignores them.
+    `trans_a` and `trans_b` swap an operand's last two axes; a 1-D operand ignores them. For
+    tensors, the gradients are those of a float32 product of the rounded operands.
     """
     kernels, profile = get_kernels(backend), get_profile(profile)
     left, right = to_floats(a, "a"), to_floats(b, "b")
@@ -108,4 +113,21 @@ def matmul(
     elif own := find_implementation(ctx.numerics, "MatMul"):
         dtypes = to_declared(a, "a", profile).dtype, to_declared(b, "b", profile).dtype
         y = own.function(ctx._replace(dtypes=dtypes), left, right)
-    return like(ctx.matmul(left, right) if y is NotImplemented else y, a, b)
+    y = ctx.matmul(left, right) if y is NotImplemented else y
+    if not tracks_gradient(a, b):
+        return like(y, a, b)
+    a = a.mT if trans_a and left.ndim > 1 and is_tensor(a) else a
+    b = b.mT if trans_b and right.ndim > 1 and is_tensor(b) else b
+    rows = _as_operand(ctx, left, 0)
+    columns = _as_operand(ctx, right.mT, 1).mT if right.ndim > 1 else _as_operand(ctx, right, 1)
+    return as_product(y, straight_through(rows, a), straight_through(columns, b))
+
+
+def _as_operand(ctx: Context, x: Array, side: int) -> Array:
+    """The values that the product multiplies, in a new array. k is the last axis."""
+    if method := ctx.numerics.quantized:
+        scaling = (method.recipe.activations, method.recipe.weights)[side]
+        if scaling and x.size:
+            rows = np.atleast_2d(ctx.operand(x, side))
+            return np.array(fake_quantize(ctx, rows, scaling, ctx.numerics.load)).reshape(x.shape)
+    return ctx.kernels.round(x, ctx.numerics.operands[side])

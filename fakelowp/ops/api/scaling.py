@@ -24,6 +24,7 @@ from fakelowp.arithmetic.units import Scale
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.api.arrays import like, to_floats, to_numpy
+from fakelowp.ops.api.gradients import straight_through
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.quantization import operands
 
@@ -163,6 +164,8 @@ def fake_quantize(
 ) -> ArrayLike:
     """What `x` becomes under a recipe: its elements times their scales, as float32.
 
+    A tensor's gradient passes straight through.
+
     Args:
         x: A weight [out, in], or activations [..., in]. Blocks run along the last axis. Some
             libraries compute scales in the tensor's own dtype, so pass it in that.
@@ -176,8 +179,8 @@ def fake_quantize(
     scaling = getattr(recipe, one_of("role", role, ["weights", "activations"]))
     own = given if given.dtype in HALF_DTYPES else to_floats(x, "x").astype(np.float32, copy=False)
     if scaling is None or not own.size:
-        return like(own.astype(np.float32), x)
+        return straight_through(own.astype(np.float32), x)
     ctx = Context(get_kernels(backend), PROFILES["fp32"].resolve())
     rows = own.reshape(-1, *own.shape[-1:] or [1])
     y = operands.fake_quantize(ctx, rows, scaling, Conversion(DTYPE_FORMATS.get(own.dtype, FP32)))
-    return like(np.ascontiguousarray(y).reshape(own.shape), x)
+    return straight_through(np.ascontiguousarray(y).reshape(own.shape), x)
