@@ -20,6 +20,7 @@ from spec import (  # noqa: F401
     normalization,
     products,
     quantization,
+    quantized_products,
     reductions,
     resizing,
     sampling,

@@ -97,7 +97,7 @@ def _run(oracle, case, inputs, profile):
         [helper.make_empty_tensor_value_info(name) for name in outputs],
         [numpy_helper.from_array(x, name) for name, x in given.items() if name not in feeds],
     )
-    opsets = [helper.make_opsetid("", case.opset), helper.make_opsetid(DOMAIN, 1)]
+    opsets = [helper.make_opsetid("", case.opset), helper.make_opsetid(oracle.domain or DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=opsets)
     # Without `strict`, an unsupported node would run on the host.
     return fl.Session(model, profile=profile, strict=True).run(None, feeds)

@@ -140,8 +140,22 @@ def to_integer(x, dtype):
     return dtype.type(math.trunc(min(max(float(x), limits.min), limits.max)))
 
 
-def convert(arithmetic, x, dtype, saturating):
+def to_power_of_two(x, saturating, mode):
+    x, powers = abs(float(x)), [2.0**n for n in range(-128, 129)]
+    below = max((p for p in powers if p <= x), default=powers[0])
+    above = min((p for p in powers if p >= x), default=powers[-1])
+    nearest = below if x - below < above - x else above
+    y = {"down": below, "up": above, "nearest": nearest}[mode]
+    limited = min(max(y, powers[1]), powers[-2])
+    return limited if not math.isnan(x) and (saturating or limited == y) else math.nan
+
+
+def convert(arithmetic, x, dtype, saturating, mode="up"):
     x = arithmetic.read(x)
+    if dtype == ml_dtypes.float8_e8m0fnu:
+        return each(lambda x: to_power_of_two(x, saturating, mode), x).astype(dtype)
+    if dtype in (ml_dtypes.int4, ml_dtypes.uint4):
+        return each(lambda x: to_integer(x, np.dtype(np.int32)) & 15, x).astype(dtype)
     if dtype == np.bool_:
         return each(lambda x: x != 0, x)
     if dtype.kind in "iu":
@@ -171,9 +185,19 @@ def convert(arithmetic, x, dtype, saturating):
     ),
     Case(integers(-70000, 70000, 30), to=TensorProto.INT16),
     Case(booleans(8), to=TensorProto.FLOAT),
+    *(Case(LINE, to=getattr(TensorProto, name)) for name in ("INT4", "UINT4")),
+    *(
+        Case(LINE[1:], to=getattr(TensorProto, name), opset=28)  # They have no NaN.
+        for name in ("FLOAT4E2M1", "FLOAT6E2M3", "FLOAT6E3M2")
+    ),
+    *(
+        Case(EDGES, to=TensorProto.FLOAT8E8M0, saturate=saturating, round_mode=mode)
+        for mode in ("up", "down", "nearest")
+        for saturating in (0, 1)
+    ),
 )
-def cast(arithmetic, x, *, to, saturate=1):
-    return convert(arithmetic, x, helper.tensor_dtype_to_np_dtype(to), saturate)
+def cast(arithmetic, x, *, to, saturate=1, round_mode="up"):
+    return convert(arithmetic, x, helper.tensor_dtype_to_np_dtype(to), saturate, round_mode)
 
 
 @oracle(

@@ -59,8 +59,18 @@ def _prepare(proto: onnx.ModelProto, external: dict[str, ExternalData], source: 
     _lift_constants(model.graph)
     _sort(model.graph)
     _check_constants(model.graph)
+    _type_low_bit_products(model.graph)
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     return model
+
+
+def _type_low_bit_products(graph: ir.Graph) -> None:
+    """ONNX does not know MatMulNBits, so inference would leave all that follows one untyped."""
+    for node in graph:
+        if node.op_type == "MatMulNBits" and len(node.inputs) > 2 and node.outputs:
+            scales, result = node.inputs[2], node.outputs[0]
+            if result.type is None and scales is not None and scales.dtype is not None:
+                result.dtype = scales.dtype
 
 
 def _map_initializers(model: ir.Model, external: dict[str, ExternalData]) -> None:

@@ -26,8 +26,7 @@ from fakelowp.arithmetic.selectors import (
 )
 from fakelowp.errors import ModelError
 from fakelowp.graph.passes.shape_arithmetic import is_shape_arithmetic
-from fakelowp.ops.core.catalog import find_operator
-from fakelowp.ops.core.registry import DOMAIN
+from fakelowp.ops.core.catalog import domain_of
 
 # Node metadata from our own front ends.
 MODULE_PATH = "fakelowp.module"
@@ -148,7 +147,7 @@ def selected(graph: ir.Graph, selectors: Selectors, argument: str) -> set[ir.Nod
     others = [select for select in selects if select not in plain]
     for select in others:
         name = str(select)
-        harmless = name in constants or onnx.defs.has(name) or find_operator(DOMAIN, name)
+        harmless = name in constants or onnx.defs.has(name) or domain_of(name)
         if not harmless and not any(map(select.matches, labels.values())):
             raise unknown(f"node name, operator type or module in {argument}:", name, known)
     merged = [*others, Select(list(plain.values()))] if plain else others
@@ -161,7 +160,7 @@ def _describes_device(rule: Rule) -> bool:
     is_general = not (
         where.any or where.name or where.module or rule.storage or rule.unit or rule.recipe
     )
-    return is_general and all(onnx.defs.has(op) or find_operator(DOMAIN, op) for op in where.op)
+    return is_general and all(onnx.defs.has(op) or domain_of(op) for op in where.op)
 
 
 def unmatched(rules: Sequence[Rule], nodes: Iterable[ir.Node]) -> list[Rule]:

@@ -1,6 +1,7 @@
 """Compiles nodes for a set of kernels: constants are folded, rounded and packed once."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -28,6 +29,7 @@ from fakelowp.graph.passes.rounding_marks import unrounded_of
 from fakelowp.graph.passes.selection import labels_of, profile_for
 from fakelowp.graph.runtime.fused_steps import fused_step
 from fakelowp.graph.runtime.program import Program, Step
+from fakelowp.graph.runtime.quantized_pairs import find_pairs, pair_step, unread_dequantizers
 from fakelowp.graph.runtime.widening import as_declared, as_widened, narrowing, widens
 from fakelowp.kernels import is_native
 from fakelowp.kernels.float_state import ieee_defaults
@@ -51,6 +53,10 @@ def compile_nodes(
     profiles = {node: profile_for(node, profile) for node in nodes}
     fusions = find_fusions(profiles)
     absorbed = {node for fused in fusions.values() for node in fused.replaced[:-1]}
+    pairs = find_pairs(
+        {n: own for n, own in profiles.items() if n not in absorbed and n not in fusions}
+    )
+    absorbed |= unread_dequantizers(pairs, outputs)
     constants, steps = Constants(), []
     widened = set[ir.Value]()
     if open_edges:
@@ -61,9 +67,11 @@ def compile_nodes(
         takes_widened = widens(node, its_profile, widened)
         if its_profile.widens and not takes_widened and not moves_data(node):
             its_profile = replace(its_profile, dtypes="auto")
-        inputs = fusions[node].inputs if node in fusions else node.inputs
+        inputs = fusions[node].inputs if node in fusions else pairs.get(node, node.inputs)
         if node in fusions:
             step = fused_step(fusions[node], kernels, its_profile, constants.find)
+        elif node in pairs:
+            step = pair_step(node, pairs[node], kernels, its_profile, constants.find)
         else:
             step = node_step(node, kernels, its_profile, constants)
         if takes_widened:
@@ -160,4 +168,8 @@ def node_step(
         run = binding = bind(*dtypes)
         for position, value in fixed.items():
             arguments[position] = constants.prepared(value, position, binding)
+        controls = (i for i in operator.control_inputs if inputs.get(i) is not None)
+        if operator.unpack_weights and all(i in fixed for i in controls):
+            with suppress(ValueError, TypeError):  # A run reports them.
+                arguments = binding.with_weights(arguments)
     return Step(run, arguments, [name_of(value) for value in node.outputs], describe(node))

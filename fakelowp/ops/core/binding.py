@@ -134,6 +134,13 @@ class Binding:
         as_it_is = self._implementation or value.dtype != np.float32
         return value if as_it_is else ctx.load(value)
 
+    def with_weights(self, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments, with the weights that its constant control inputs stand for."""
+        unpack, (first, weights, *others) = self._operator.unpack_weights, arguments
+        if unpack and takes_packed(self._inner.numerics, self._operator):
+            weights = self.ctx.pack(unpack(self._inner, *arguments, **self._keywords))
+        return [first, weights, *others]
+
     def _packed(self, position: int, value: Array) -> Any:
         as_matrix, is_right = self._operator.as_matrix, position == self._operator.operands[1]
         if not takes_packed(self._inner.numerics, self._operator):

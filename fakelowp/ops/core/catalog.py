@@ -12,8 +12,8 @@ from fakelowp.kernels.protocol import Kernels, Packed
 from fakelowp.ops import standard  # noqa: F401
 from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, Binding, Unrounded
 from fakelowp.ops.core.implementations import check_names
-from fakelowp.ops.core.registry import DOMAIN, REGISTERED, Attributes, Operator
-from fakelowp.ops.custom import operators  # noqa: F401
+from fakelowp.ops.core.registry import DOMAINS, REGISTERED, Attributes, Operator
+from fakelowp.ops.custom import low_bit_weights, operators, scaled_product  # noqa: F401
 
 OPERATORS = REGISTERED
 
@@ -26,8 +26,8 @@ def find_operator(domain: str, name: str, opset: int | None = None) -> Operator 
 
 
 def domain_of(name: str) -> str:
-    """No name occurs in both domains."""
-    return DOMAIN if (DOMAIN, name) in OPERATORS else ""
+    """No name occurs in two domains."""
+    return next((domain for domain in DOMAINS if (domain, name) in OPERATORS), "")
 
 
 def newest_operator(name: str) -> Operator:

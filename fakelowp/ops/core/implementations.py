@@ -19,7 +19,7 @@ from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.quantization.recipes import Recipe
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.errors import DequantizedRecipeWarning, ProfileError, UnknownNameError, Unsupported
-from fakelowp.ops.core.registry import DOMAIN, REGISTERED, Operator
+from fakelowp.ops.core.registry import REGISTERED, Operator
 
 if TYPE_CHECKING:
     from fakelowp.ops.core.formulas import Term
@@ -281,7 +281,7 @@ def implementation_of(numerics: Numerics, operator: Operator) -> Implementation 
     quantised product is another kernel than the one that a device's implementation describes."""
     if numerics.quantized and operator.operands:
         return None
-    versions = REGISTERED.get(("", operator.name)) or REGISTERED[DOMAIN, operator.name]
+    versions = REGISTERED[operator.domain, operator.name]
     is_newest = operator.since == max(version.since for version in versions)
     return find_implementation(numerics, operator.name) if is_newest else None
 

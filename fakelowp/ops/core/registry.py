@@ -15,6 +15,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from fakelowp._types import Array
 
 DOMAIN = "ai.fakelowp"
+MICROSOFT = "com.microsoft"
+DOMAINS = "", DOMAIN, MICROSOFT
 OLDEST_OPSET = 11
 
 Attributes: TypeAlias = Mapping[str, Any]
@@ -35,6 +37,9 @@ class Operator:
     operands: Sequence[int] = ()
     # Turns a constant right operand into the matrix to pack, given the attributes.
     as_matrix: Callable[[Array, Attributes], Array] | None = None
+    # Makes the right operand out of the control inputs. It is called like the operator, and if
+    # those are all constants, the operator gets the packed matrix in place of its second input.
+    unpack_weights: Callable[..., Array] | None = None
     # It decides its outputs' dtypes. Otherwise float outputs get that of the first float input.
     types_outputs: bool = False
     # Positions of outputs that stay float32 in any case.

@@ -15,6 +15,7 @@ from fakelowp.ops.standard.products import (  # noqa: F401
     attention,
     convolution,
     einsum,
+    integer,
     matmul,
     transposed_convolution,
 )

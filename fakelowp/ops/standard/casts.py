@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 from fakelowp._types import Array
@@ -10,9 +11,15 @@ from fakelowp.ops.core.checks import dtype_of
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.registry import operator
 
-# Of TensorProto.DataType: bool, the integers of 8 bits or more, and the floats that have a sign.
-_DataType = Literal[1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16, 17, 18, 19, 20, 23]
-_RoundMode = Literal["up", "down", "nearest"]  # Applies only to e8m0, which is not supported.
+# Of TensorProto.DataType: all but strings and complex numbers.
+_DataType = Literal[
+    1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28
+]  # fmt: skip
+_RoundMode = Literal["up", "down", "nearest"]  # Applies only to e8m0.
+
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+_E8M0_BIAS, _E8M0_LARGEST, _E8M0_NAN = 127, 254, 255
+_BELOW_A_BYTE = {np.dtype(getattr(ml_dtypes, name)) for name in ("int2", "uint2", "int4", "uint4")}
 
 
 def _integers_to_double(x: Array) -> Array:
@@ -31,7 +38,28 @@ def _to_integers(x: Array, dtype: np.dtype[Any]) -> Array:
     return np.where(too_large, dtype.type(limits.max), truncated)
 
 
-def convert(ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True) -> Array:
+def _to_e8m0(x: Array, saturate: bool, mode: _RoundMode) -> Array:
+    """A power of two near the magnitude. A tie goes up."""
+    magnitude = np.abs(x.astype(np.float64))
+    fraction, exponent = np.frexp(magnitude)
+    goes_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[mode]
+    code = np.select(
+        [magnitude == 0, np.isinf(magnitude)], [-1, _E8M0_NAN], exponent - 1 + goes_up + _E8M0_BIAS
+    )
+    limited = code.clip(0, _E8M0_LARGEST)
+    is_number = ~np.isnan(magnitude) & (saturate | (limited == code))
+    return np.asarray(np.where(is_number, limited, _E8M0_NAN).astype(np.uint8).view(E8M0))
+
+
+def convert(
+    ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True, mode: _RoundMode = "up"
+) -> Array:
+    if x.dtype == E8M0 or x.dtype in _BELOW_A_BYTE:
+        x = x.astype(np.float32 if x.dtype == E8M0 else np.int8)
+    if dtype in _BELOW_A_BYTE:  # The low bits, as in onnxruntime.
+        return convert(ctx, x, np.dtype(np.int32)).astype(dtype)
+    if dtype == E8M0:
+        return _to_e8m0(convert(ctx, x, np.dtype(np.float64)), saturate, mode)
     if not is_float(x.dtype) and not is_float(dtype):
         return x.astype(dtype)
     dtype = ctx.result_dtype(dtype)
@@ -51,11 +79,11 @@ def convert(ctx: Context, x: Array, dtype: np.dtype[Any], saturate: bool = True)
 def cast(
     ctx: Context, x: Array, *, to: _DataType, saturate: int = 1, round_mode: _RoundMode = "up"
 ) -> Array:
-    return convert(ctx, x, dtype_of(to), bool(saturate))
+    return convert(ctx, x, dtype_of(to), bool(saturate), round_mode)
 
 
 @operator("CastLike", control_inputs=[1], types_outputs=True, takes_float64=True)
 def cast_like(
     ctx: Context, x: Array, like: Array, *, saturate: int = 1, round_mode: _RoundMode = "up"
 ) -> Array:
-    return convert(ctx, x, like.dtype, bool(saturate))
+    return convert(ctx, x, like.dtype, bool(saturate), round_mode)

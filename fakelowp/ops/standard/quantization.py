@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
-from fakelowp.arithmetic.formats import DTYPE_FORMATS
+from fakelowp.arithmetic.formats import DTYPE_FORMATS, is_float
 from fakelowp.ops.core.checks import check_float, dtype_of
 from fakelowp.ops.core.context import Context, matmul_shape
 from fakelowp.ops.core.formulas import Term
@@ -23,6 +23,12 @@ def spread(parameter: Array | None, x: Array, axis: int, block_size: int) -> Arr
         return parameter.reshape(())
     axis = normalize_axis_index(axis, x.ndim)
     if block_size:
+        blocks = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
+        if parameter.ndim != x.ndim or parameter.shape[axis] != blocks[axis]:
+            raise ValueError(
+                f"in blocks of {block_size}, scales and zero points must have the shape {blocks},"
+                f" not {parameter.shape}"
+            )
         return parameter.take(np.arange(x.shape[axis]) // block_size, axis)
     return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
 
@@ -35,6 +41,18 @@ def to_codes(whole_numbers: Term, dtype: np.dtype[Any]) -> Array:
     """Saturates; NaN gives 0."""
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return np.asarray(np.nan_to_num(whole_numbers.values.clip(limits.min, limits.max)), dtype)
+
+
+def quantized(
+    steps: Term, zero_point: Array | None, dtype: np.dtype[Any], saturate: bool = True
+) -> Array:
+    """The codes of a value that has been divided by its scale."""
+    format = DTYPE_FORMATS.get(dtype)
+    steps = steps if format else steps.apply("rint")
+    steps = steps if zero_point is None else steps + steps.ctx.float32(zero_point)
+    if format:
+        return steps.convert(Conversion(format, saturate)).astype(dtype)
+    return to_codes(steps, dtype)
 
 
 def less_zero_point(ctx: Context, codes: Array, zero_point: Array) -> Term:
@@ -54,14 +72,10 @@ def quantize_linear(
     precision: Literal[0, 1] = 0,
     saturate: int = 1,
 ) -> Array:
-    dtype = code_dtype(zero_point, output_dtype)
     value = ctx.read(x) if x.dtype == np.float32 else ctx.float32(x)
     steps = value / ctx.float32(spread(scale, x, axis, block_size))
-    zero = ctx.float32(spread(zero_point, x, axis, block_size))
-    if format := DTYPE_FORMATS.get(dtype):
-        shifted = steps if zero_point is None else steps + zero
-        return shifted.convert(Conversion(format, bool(saturate))).astype(dtype)
-    return to_codes(steps.apply("rint") + zero, dtype)
+    zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
+    return quantized(steps, zero, code_dtype(zero_point, output_dtype), bool(saturate))
 
 
 @operator("DequantizeLinear", control_inputs=[0, 1, 2], types_outputs=True)
@@ -78,6 +92,8 @@ def dequantize_linear(
     steps = less_zero_point(ctx, x, spread(zero_point, x, axis, block_size))
     y = ctx.write(steps * ctx.float32(spread(scale, x, axis, block_size)))
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    if not is_float(dtype):
+        raise TypeError(f"the result cannot be {dtype}; give a float type as output_dtype")
     return ctx.as_result(y, dtype)
 
 

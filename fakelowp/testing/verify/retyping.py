@@ -15,6 +15,7 @@ import onnx
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.core.catalog import newest_operator
+from fakelowp.ops.core.registry import MICROSOFT
 from fakelowp.testing.generate.cases.case import Case
 
 FLOAT32 = np.dtype(np.float32)
@@ -51,6 +52,8 @@ def has_dtype(case: Case, dtype: np.dtype[Any]) -> bool:
 
 
 def _inputs_that_refuse(node: onnx.NodeProto, dtype: np.dtype[Any], opset: int) -> Iterator[str]:
+    if node.domain == MICROSOFT:  # Its scales have the dtype of its data.
+        return
     if node.domain:
         control_inputs = newest_operator(node.op_type).control_inputs
         yield from (name for i, name in enumerate(node.input) if i in control_inputs)

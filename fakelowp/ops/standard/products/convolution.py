@@ -34,14 +34,7 @@ def conv(
     strides: Sequence[int] = (),
 ) -> Array:
     check_float(x, w, bias)
-    if x.ndim < 3 or x.ndim != w.ndim or len(w) % group:
-        raise ValueError(
-            f"X must be [N, C, ...] and W [M, C / {group}, ...], with M a multiple of {group}"
-        )
-    if x.shape[1] != w.shape[1] * group:
-        raise ValueError(f"X has {x.shape[1]} channels, but W takes {w.shape[1] * group}")
-    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
-        raise ValueError(f"the kernel is {list(kernel_shape)}, which is not the shape of W")
+    check_filters(x, w, group, kernel_shape)
     axes = lay_out(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     extents = [axis.windows for axis in axes]
     filters = w.reshape(group, len(w) // group, math.prod(w.shape[1:]))
@@ -60,6 +53,17 @@ def conv(
             columns=offsets_of([np.arange(axis.windows) * axis.stride for axis in axes], plane),
         )
     return ctx.affine(filters, windows, offsets).reshape(len(x), len(w), *extents)
+
+
+def check_filters(x: Array, w: Array, group: int, kernel_shape: Sequence[int]) -> None:
+    if x.ndim < 3 or x.ndim != w.ndim or len(w) % group:
+        raise ValueError(
+            f"X must be [N, C, ...] and W [M, C / {group}, ...], with M a multiple of {group}"
+        )
+    if x.shape[1] != w.shape[1] * group:
+        raise ValueError(f"X has {x.shape[1]} channels, but W takes {w.shape[1] * group}")
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ValueError(f"the kernel is {list(kernel_shape)}, which is not the shape of W")
 
 
 def checked_bias(ctx: Context, bias: Array | None, filters: int, group: int) -> Term | None:

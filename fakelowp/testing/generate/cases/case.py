@@ -12,7 +12,6 @@ from onnx import helper, numpy_helper
 from fakelowp._messages import one_line
 from fakelowp._types import Array
 from fakelowp.graph.session import Session
-from fakelowp.ops.core.registry import DOMAIN
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +43,7 @@ class Case:
         opsets = [helper.make_opsetid("", self.opset)]
         opsets += [helper.make_opsetid(domain, 1) for domain in domains]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        if DOMAIN in domains:  # ONNX requires typed outputs, and cannot infer these.
+        if domains:  # ONNX requires typed outputs, and cannot infer these.
             results = Session(model, profile="fp32", backend="reference").run(None, self.feeds)
             del model.graph.output[:]
             model.graph.output.extend(_declared(dict(zip(self.outputs, results, strict=True))))

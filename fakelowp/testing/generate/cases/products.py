@@ -62,7 +62,7 @@ def gemm(draw: CaseDrawer) -> Case:
     )
 
 
-def _window(draw: CaseDrawer, pooling: bool = False) -> tuple[Shape, Shape, dict[str, Any]]:
+def window(draw: CaseDrawer, pooling: bool = False) -> tuple[Shape, Shape, dict[str, Any]]:
     """The input's spatial extents, the kernel's, and the attributes that place the windows."""
     kernel = tuple(draw.integer(1, 3) for _ in range(draw.choice(2, 1, 3)))
     attributes: dict[str, Any] = {"strides": [draw.integer(1, k) for k in kernel]}
@@ -78,7 +78,7 @@ def _window(draw: CaseDrawer, pooling: bool = False) -> tuple[Shape, Shape, dict
 
 @recipe("Conv", "ConvTranspose")
 def convolution(draw: CaseDrawer) -> Case:
-    extents, kernel, attributes = _window(draw)
+    extents, kernel, attributes = window(draw)
     group, inputs, outputs = draw.integer(1, 2), draw.integer(1, 4), draw.integer(1, 7)
     channels = (group * outputs, inputs) if draw.op_type == "Conv" else (group * inputs, outputs)
     x = draw.floats((draw.integer(1, 2), group * inputs, *extents))
@@ -88,7 +88,7 @@ def convolution(draw: CaseDrawer) -> Case:
 
 @recipe("AveragePool", "MaxPool")
 def pooling(draw: CaseDrawer) -> Case:
-    extents, kernel, attributes = _window(draw, pooling=True)
+    extents, kernel, attributes = window(draw, pooling=True)
     if draw.op_type == "MaxPool":
         attributes["outputs"] = draw.integer(1, 2)
     else:
