@@ -1,3 +1,3 @@
 """ATen operators in terms of fakelowp's, for every route. Importing this registers them."""
 
-from fakelowp.torch.aten.lowerings import arithmetic, convolution, layers, movement  # noqa: F401
+from fakelowp.torch.aten.lowerings import arithmetic, convolution, layers, movement, quantized  # noqa: F401

@@ -62,7 +62,11 @@ class Call:
         """A tensor or a Python number in `dtype`, by default the result's. None stays None."""
         dtype = self.result.dtype if dtype is None else dtype
         if isinstance(x, Symbol | np.ndarray):
-            return x if x.dtype == dtype else self.op("CastLike", x, np.zeros((), dtype))
+            return (
+                x
+                if x.dtype == dtype
+                else self.op("CastLike", x, np.zeros((), dtype), **cast_attributes(dtype))
+            )
         return None if x is None else np.array(x).astype(dtype)
 
     def reshape(self, x: Value, shape: Sequence[int | None] | None = None) -> Value:
@@ -76,6 +80,14 @@ class Call:
     def permute(self, x: Value, order: Sequence[int]) -> Value:
         order = [axis % x.ndim for axis in order]
         return x if order == sorted(order) else self.op("Transpose", x, perm=order)
+
+
+def cast_attributes(dtype: np.dtype[Any]) -> dict[str, Any]:
+    """ONNX's casts saturate at every 8-bit float, and PyTorch's only at e4m3fn."""
+    if dtype.name == "float8_e8m0fnu":
+        return {"saturate": 0, "round_mode": "nearest"}
+    overflows = dtype.name.startswith("float8") and dtype.name != "float8_e4m3fn"
+    return {"saturate": 0} if overflows else {}
 
 
 def ints(values: Any) -> Value:

@@ -21,6 +21,11 @@ def _product(left: int) -> _Count:
     return count
 
 
+def _packed_weights(tensors: Sequence[Tensor]) -> int:
+    """The weights have a row for each output, however its values are packed."""
+    return tensors[0].numel() * tensors[1].shape[0]
+
+
 def _attention(first: int, products: int) -> _Count:
     def count(tensors: Sequence[Tensor]) -> int:
         q, k = tensors[first : first + 2]
@@ -49,7 +54,9 @@ def _distances(tensors: Sequence[Tensor]) -> int:
 
 
 _COUNTS: dict[str, _Count] = {
-    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm"], _product(0)),
+    **dict.fromkeys(["mm", "bmm", "mv", "dot", "vdot", "_int_mm"], _product(0)),
+    **dict.fromkeys(["_scaled_mm", "_scaled_mm_v2"], _product(0)),
+    **dict.fromkeys(["_weight_int4pack_mm_for_cpu", "_weight_int8pack_mm"], _packed_weights),
     **dict.fromkeys(["addmm", "addmv", "addbmm", "baddbmm", "_addmm_activation"], _product(1)),
     **dict.fromkeys(["_cdist_forward", "_euclidean_dist"], _distances),
     **dict.fromkeys(["_fft_r2c", "_fft_c2r", "_fft_c2c"], _fourier),
@@ -62,8 +69,6 @@ _COUNTS: dict[str, _Count] = {
         [
             "_native_multi_head_attention",
             "_transformer_encoder_layer_fwd",
-            "_weight_int4pack_mm_for_cpu",
-            "_weight_int8pack_mm",
             "mkldnn_rnn_layer",
             "mkldnn_rnn_layer_backward",
         ],

@@ -30,6 +30,7 @@ _COMPARISONS = {
     "le": "LessOrEqual",
     "lt": "Less",
 }
+_FLOAT32_EXPONENTS = -149, 127
 _BITWISE = {"bitwise_and": "And", "bitwise_not": "Not", "bitwise_or": "Or", "bitwise_xor": "Xor"}
 
 
@@ -152,6 +153,17 @@ def power(c: Call, x: Any, exponent: Any) -> Value:
     return _same_meaning("Pow", c, x, exponent)
 
 
+@lowering("log2", in_steps="always")
+def binary_logarithm(c: Call, x: Value) -> Value:
+    """Exact at the powers of two, since quantisers take the floor or the ceiling of it."""
+
+    def roughly(x: Value) -> Value:
+        return multiply(c, _same_meaning("Log", c, x), math.log2(math.e))
+
+    whole = clamp(c, c.op("Round", roughly(x)), *_FLOAT32_EXPONENTS)
+    return add(c, whole, roughly(divide(c, x, power(c, 2, whole))))
+
+
 @lowering("sign")
 def sign(c: Call, x: Value) -> Value:
     y = c.op("Sign", x)
@@ -165,7 +177,8 @@ def inverse_root(c: Call, x: Value) -> Value:
 
 @lowering("exp2", "expm1", "log1p")
 def function_beyond_onnx(c: Call, x: Value) -> Value:
-    if not c.device_has("Function"):
+    """Quantisers make their scales with exp2, so every profile has that."""
+    if base_name(c.target) != "exp2" and not c.device_has("Function"):
         raise Unsupported("fakelowp has no such operator")
     return c.op("Function", c.cast(x), of=base_name(c.target), specs=[c.result])
 

@@ -13,7 +13,8 @@ from fakelowp.graph.builders import Symbol, Value
 from fakelowp.graph.passes.rounding_marks import as_metadata
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.ops.core.binding import Unrounded
-from fakelowp.torch.aten.table import Call, ints, lowering
+from fakelowp.ops.standard.casts import E8M0
+from fakelowp.torch.aten.table import Call, cast_attributes, ints, lowering
 
 _INT64 = np.dtype(np.int64)
 
@@ -26,10 +27,13 @@ def identity(c: Call, x: Value, **layout: Any) -> Value:
 @lowering("_to_copy", moves=True)
 def convert(c: Call, x: Value, **options: Any) -> Value:
     """It rounds to its dtype and to nothing else: whatever computes with the result reads it as
-    any other. PyTorch goes to 16 bits by way of float32."""
+    any other. PyTorch goes to narrower floats by way of float32."""
     dtype = c.result.dtype
-    if dtype in HALF_DTYPES and x.dtype != dtype and x.dtype.itemsize > 2:
+    is_narrow = dtype in HALF_DTYPES or dtype.name.startswith("float8")
+    if is_narrow and x.dtype != dtype and x.dtype.itemsize > 2:
         x = _exactly_as(c, x, np.dtype(np.float32))
+    if dtype == E8M0 != x.dtype:
+        x = _within_e8m0(c, _exactly_as(c, x, np.dtype(np.float32)))
     return _exactly_as(c, x, dtype)
 
 
@@ -43,7 +47,15 @@ def _exactly_as(c: Call, x: Value, dtype: np.dtype[Any]) -> Value:
     if x.dtype == dtype or not {x.dtype, dtype}.isdisjoint(HALF_DTYPES):
         return c.cast(x, dtype)
     exact = as_metadata(Unrounded((0,), outputs=True))
-    return c.op("CastLike", x, np.zeros((), dtype), metadata=exact)
+    return c.op("CastLike", x, np.zeros((), dtype), metadata=exact, **cast_attributes(dtype))
+
+
+def _within_e8m0(c: Call, x: Value) -> Value:
+    """PyTorch takes all up to the least value to that, and any other subnormal to the next one."""
+    exact, least = as_metadata(Unrounded((0, 1), outputs=True)), np.array(2.0**-127, np.float32)
+    magnitude = c.op("Abs", x, metadata=exact)
+    is_least = c.op("LessOrEqual", magnitude, least, metadata=exact)
+    return c.op("Where", is_least, least, c.op("Max", magnitude, 2 * least, metadata=exact))
 
 
 @lowering("copy", moves=True)
