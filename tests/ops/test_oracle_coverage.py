@@ -31,4 +31,4 @@ def test_the_oracles_use_only_sessions_profiles_and_matrix_units():
                 case ast.Attribute(value=ast.Name(id="fl")):
                     used.add(node.attr)
     assert imported == {"import fakelowp as fl"}
-    assert used <= {"Chain", "Profile", "Session", "get_profile", "matrix_unit", "mma"}
+    assert used <= {"Chain", "Profile", "Session", "get_profile", "matrix_unit", "mma", "orders"}

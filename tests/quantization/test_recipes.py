@@ -46,7 +46,7 @@ def test_fp8_is_scaled_in_the_epilogue(backend):
     )
     assert_same_bits(linear(fast, backend), fl.mma(a.elements, w.elements.T, None, unit) * scale)
     (a, of_rows), (w, of_columns) = by_rows(X), by_rows(W)
-    expected = of_rows * (of_columns.T * promoted(a, w.T, unit))
+    expected = promoted(a, w.T, unit) * of_rows * of_columns.T
     assert_same_bits(linear("h100+fp8-row", backend), expected)
 
 
@@ -88,7 +88,7 @@ def test_int8_sums_are_exact(backend):
     x, w = 1 + normal(3, 5000) / 9, 1 + normal(4, 5000) / 9  # The sums pass 2^24.
     of_x, of_w = (abs(v).max(1, keepdims=True) / np.float32(127.5) for v in (x, w))
     a, b = (np.rint(v * (1 / s)).clip(-128, 127).astype(int) for v, s in [(x, of_x), (w, of_w)])
-    assert_same_bits(linear("ieee+int8", backend, x, w), of_x * (of_w.T * np.float32(a @ b.T)))
+    assert_same_bits(linear("ieee+int8", backend, x, w), np.float32(a @ b.T) * of_x * of_w.T)
 
 
 def test_weights_alone_are_dequantised_for_the_usual_unit():

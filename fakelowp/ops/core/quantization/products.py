@@ -104,9 +104,9 @@ def _total(ctx: "Context", method: Method, a: Array, weights: _Weights) -> Term:
     else:
         sums = _sums(ctx, unit, left.elements, weights.pieces[0], order)
         of_rows, of_columns = ctx.float32(left.scales), ctx.float32(weights.scales)
-        # cuBLAS multiplies two scalars first. PyTorch's row-wise kernel takes the weight's first.
+        # cuBLAS multiplies two scalars first. PyTorch's row-wise kernel takes the rows' first.
         are_scalars = scaling.block == method.recipe.weights.block == "tensor"
-        total = sums * (of_rows * of_columns) if are_scalars else of_rows * (of_columns * sums)
+        total = sums * (of_rows * of_columns) if are_scalars else sums * of_rows * of_columns
 
     of_tensors = [
         ctx.float32(x) for x in (left.tensor_scale, weights.tensor_scale) if x is not None
