@@ -34,6 +34,7 @@ from fakelowp.errors import (
 )
 from fakelowp.kernels import get_num_threads, set_num_threads
 from fakelowp.ops import matmul, mma, round
+from fakelowp.ops.core.training import TrainingState
 
 if TYPE_CHECKING:
     from fakelowp.debug.calibration import calibrate
@@ -73,6 +74,7 @@ __all__ = [
     "Session",
     "Steps",
     "Table",
+    "TrainingState",
     "UndescribedKernelWarning",
     "UnmatchedRuleWarning",
     "WidenedSum",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from fakelowp.arithmetic.attention import Attention
-from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Flush, Mode
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Flush, Rounding
 from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.functions import Functions
 from fakelowp.arithmetic.orders import Order
@@ -31,7 +31,7 @@ class Numerics(NamedTuple):
 
     load: Conversion
     storage: Conversion
-    store_rounding: Mode
+    store_rounding: Rounding
     store_flush: Flush
     results: ResultRule
     saturate_results: bool
@@ -78,6 +78,6 @@ class Numerics(NamedTuple):
         return self._replace(load=TO_FP32, storage=TO_FP32)
 
 
-def conversion(format: Format, saturate: bool, rounding: Mode, flush: Flush) -> Conversion:
+def conversion(format: Format, saturate: bool, rounding: Rounding, flush: Flush) -> Conversion:
     """No mode changes a float32, and the kernels skip the plain conversion to that."""
     return Conversion(format, saturate, "nearest_even" if format == FP32 else rounding, flush)

@@ -18,7 +18,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from fakelowp.arithmetic.attention import WHOLE_ROWS, Attention
-from fakelowp.arithmetic.conversions import Conversion, Flush, Mode
+from fakelowp.arithmetic.conversions import Conversion, Flush, Mode, Rounding
 from fakelowp.arithmetic.fields import (
     check_choice,
     check_integer,
@@ -60,7 +60,7 @@ from fakelowp.arithmetic.orders import (
 from fakelowp.arithmetic.quantization.methods import Method, method_for
 from fakelowp.arithmetic.quantization.recipes import NO_RECIPE, Recipe, RecipeLike, get_recipe
 from fakelowp.arithmetic.rules import SPLIT_FIELDS, Rule, combined_changes
-from fakelowp.arithmetic.selectors import NodeLabels, Select, Selectors, Sizes, get_selects
+from fakelowp.arithmetic.selectors import NodeLabels, Phase, Select, Selectors, Sizes, get_selects
 from fakelowp.arithmetic.units import BlockUnit, Chain, IntegerUnit, Unit, check_unit, scale_of
 
 Dtypes = Literal["auto", "declared", "storage"]
@@ -97,7 +97,8 @@ class Profile:
         saturate_constants: Whether a graph's finite constants do so in any case.
         load_rounding: The mode in which inputs and weights are rounded; see `fl.round`.
         load_flush: Subnormal inputs stay ("none"), or become a "signed" or a "positive" zero.
-        store_rounding: The mode in which results are rounded.
+        store_rounding: The mode in which results are rounded. "stochastic" takes its seed from an
+            `fl.TrainingState`.
         store_flush: What becomes of subnormal results.
         sums: The order of reductions, pools, softmax and the norms; see `fl.orders`.
         products: The order of k in a product. The next three are short for the usual ones.
@@ -133,7 +134,7 @@ class Profile:
     saturate_constants: bool = True
     load_rounding: Mode = "nearest_even"
     load_flush: Flush = "none"
-    store_rounding: Mode = "nearest_even"
+    store_rounding: Rounding = "nearest_even"
     store_flush: Flush = "none"
     sums: Order = SEQUENTIAL
     products: Order = SEQUENTIAL
@@ -160,8 +161,8 @@ class Profile:
         settle(self, "operators", self.operators.lower())
         check_name_list(self, "fusions")
         check_choice(self, "bias", get_args(Bias))
-        for side in "load", "store":
-            check_choice(self, f"{side}_rounding", get_args(Mode))
+        for side, modes in ("load", Mode), ("store", Rounding):
+            check_choice(self, f"{side}_rounding", get_args(modes))
             check_choice(self, f"{side}_flush", get_args(Flush))
         check_functions(self, "functions")
         settle(self, "functions", tuple(pair for pair in self.functions if pair[1] != ACCURATE))
@@ -226,7 +227,8 @@ class Profile:
         return replace(self, rules=(*self.rules, *rules)) if rules else self
 
     def quantized(self, recipe: RecipeLike, skip: Selectors = ()) -> "Profile":
-        """The same profile, with the forward products that have a weight quantised.
+        """The same profile, with the products that have a weight quantised: in the forward pass,
+        and under a recipe for training also in the backward pass.
 
         Args:
             recipe: A name such as "nvfp4", or an `fl.Recipe`.
@@ -235,7 +237,7 @@ class Profile:
         Example: `fl.get_profile("b200").quantized("nvfp4", skip=["lm_head"])`.
         """
         recipe = get_recipe(recipe)
-        with_weight = Select(weight=True, phase="forward")
+        with_weight = Select(weight=True, phase=None if recipe.trains else "forward")
         return replace(self, name=f"{self.name}+{recipe}").with_rules(
             Rule(with_weight, name=f"{recipe} for products with a weight", recipe=recipe),
             *(Rule(where, recipe=NO_RECIPE) for where in get_selects(skip)),
@@ -260,6 +262,27 @@ class Profile:
 
     def for_node(self, node: NodeLabels) -> "Profile":
         """The profile that holds for this node. Its only rules wait for the node's operands."""
+        profile = self._with_rules_for(node)
+        return profile if node.phase == "forward" else profile._in_phase(node.phase)
+
+    def _in_phase(self, phase: Phase) -> "Profile":
+        """With each recipe for training replaced by its part for this phase."""
+
+        def part(recipe: RecipeLike | None) -> Any:
+            return recipe.in_phase(phase) or NO_RECIPE if isinstance(recipe, Recipe) else recipe
+
+        if not self.trains:
+            return self
+        if phase not in self._by_phase:
+            rules = tuple(replace(rule, recipe=part(rule.recipe)) for rule in self.rules)
+            self._by_phase[phase] = replace(self, recipe=part(self.recipe), rules=rules)
+        return self._by_phase[phase]
+
+    @cached_property
+    def _by_phase(self) -> dict[Phase, "Profile"]:
+        return {}
+
+    def _with_rules_for(self, node: NodeLabels) -> "Profile":
         if not self.rules:
             return self
         chosen = tuple(i for i, rule in enumerate(self.rules) if rule.where.matches(node))
@@ -410,6 +433,28 @@ class Profile:
         """Whether it has to know which operand of a product is a weight."""
         has_recipe = self.recipe is not None or any(rule.recipe for rule in self.rules)
         return has_recipe or any(rule.where.weight is not None for rule in self.rules)
+
+    @cached_property
+    def _recipes(self) -> list[Recipe]:
+        given = self.recipe, *(rule.recipe for rule in self.rules)
+        return [recipe for recipe in given if isinstance(recipe, Recipe)]
+
+    @property
+    def trains(self) -> bool:
+        """Whether any of its recipes has others for the gradients."""
+        return any(recipe.trains for recipe in self._recipes)
+
+    @property
+    def stores_stochastically(self) -> bool:
+        """In any node."""
+        modes = self.store_rounding, *(rule.store_rounding for rule in self.rules)
+        return "stochastic" in (str(mode).lower() for mode in modes)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether results depend on an `fl.TrainingState`."""
+        parts = (part for recipe in self._recipes for part in recipe.parts)
+        return self.stores_stochastically or any(part.has_state for part in parts)
 
     @property
     def widens(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fakelowp._messages import listing
 from fakelowp.arithmetic.attention import Attention
-from fakelowp.arithmetic.conversions import Flush, Mode
+from fakelowp.arithmetic.conversions import Flush, Mode, Rounding
 from fakelowp.arithmetic.fields import check_type, settle
 from fakelowp.arithmetic.formats import FP32, Format, check_format
 from fakelowp.arithmetic.functions import Functions, check_functions
@@ -57,7 +57,7 @@ class Rule:
     bias: Bias | None = None
     load_rounding: Mode | None = None
     load_flush: Flush | None = None
-    store_rounding: Mode | None = None
+    store_rounding: Rounding | None = None
     store_flush: Flush | None = None
     sums: Order | None = None
     products: Order | None = None

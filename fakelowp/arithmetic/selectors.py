@@ -10,7 +10,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from fakelowp.arithmetic.fields import check_choice, one_of, settle
 from fakelowp.arithmetic.formats import Format, get_format
 
-Phase = Literal["forward", "backward"]
+Phase = Literal["forward", "backward", "grad_input", "grad_weight", "optimizer"]
+# A selector of the whole takes its parts too. Whatever is in no backward pass is "forward".
+PART_OF: dict[str | None, Phase] = {
+    "grad_input": "backward",
+    "grad_weight": "backward",
+    "optimizer": "forward",
+}
 Patterns: TypeAlias = str | Sequence[str]
 
 _PATTERN_FIELDS = "any", "op", "name", "module"
@@ -55,7 +61,7 @@ class NodeLabels(NamedTuple):
     "aten.pow.Tensor_Scalar", and `module` a path of `named_modules()`. `strides` are those of
     that operator's tensors, if they are known. A product's `layout` has a letter for each operand,
     which is "t" if that is stored transposed, and else "n". `weight` says which of the two
-    is a weight, if any."""
+    is a weight, if any; in the product for a gradient, which is not the incoming gradient."""
 
     op_type: str = ""
     name: str = ""
@@ -115,7 +121,8 @@ class Select:
         op: An ONNX operator type ("MatMul") or an ATen operator ("mm", "aten.mm").
         name: The name of an ONNX node.
         module: A path of `named_modules()`. It includes the module's children.
-        phase: "forward" or "backward".
+        phase: "forward" or "backward". "grad_input" and "grad_weight" are the two products in the
+            backward pass of a linear layer, and "optimizer" is an optimizer's step.
         layout: Of a product: "nn", "nt", "tn" or "tt", with "t" for an operand stored transposed.
         weight: Whether it is a product that has a weight.
         dtype: The format of the node's first float input, such as "bf16".
@@ -198,7 +205,9 @@ class Select:
 
     def matches(self, node: NodeLabels) -> bool:
         """Whatever its operands may be."""
-        if self.phase not in (None, node.phase) or (self.layout and node.layout not in self.layout):
+        if self.phase not in (None, node.phase, PART_OF.get(node.phase)):
+            return False
+        if self.layout and node.layout not in self.layout:
             return False
         if self.weight not in (None, node.weight is not None):
             return False

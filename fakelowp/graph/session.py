@@ -13,6 +13,7 @@ from fakelowp.graph.nodes import name_of
 from fakelowp.graph.passes.placement import announce, place
 from fakelowp.graph.runtime.feeds import checked_feeds, describe_input
 from fakelowp.graph.runtime.regions import build_program
+from fakelowp.ops.core.training import TrainingState, running, session_run
 from fakelowp.ops.core.undescribed import collecting_undescribed
 
 
@@ -53,16 +54,23 @@ class Session:
         self.fp32_nodes = tuple(n.name or "" for n in placement.targets if n in placement.keep_fp32)
 
     def run(
-        self, output_names: Sequence[str] | None, feeds: Mapping[str, ArrayLike]
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, ArrayLike],
+        *,
+        state: TrainingState | None = None,
     ) -> list[Array]:
-        """The named outputs, or all of them for None, as NumPy arrays."""
+        """The named outputs, or all of them for None, as NumPy arrays.
+
+        `state` is for stochastic rounding and delayed scales; by default each run has a new one.
+        """
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list or None; write [{output_names!r}]")
         for name in output_names or ():
             if name not in self._positions:
                 raise unknown("output", name, self.output_names)
         self._check_data_files()  # Reading a truncated mapping would kill the process.
-        with collecting_undescribed(self.undescribed):
+        with collecting_undescribed(self.undescribed), running(session_run(state)):
             results = self._program(checked_feeds(self._inputs, feeds))
         self._check_data_files()
         if not output_names:

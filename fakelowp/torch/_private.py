@@ -246,6 +246,43 @@ def running_gradient_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def layout_saved_by_product(side: int) -> tuple[Any, Any] | None:
+    """The sizes and strides of an operand, if the running autograd node is that of mm or addmm."""
+    node = _c._current_autograd_node()
+    left = {"MmBackward0": "self", "AddmmBackward0": "mat1"}.get(type(node).__name__)
+    if left is None:
+        return None
+    saved = f"_saved_{'mat2' if side else left}_sym"
+    return getattr(node, f"{saved}_sizes"), getattr(node, f"{saved}_strides")
+
+
+def identity(x: torch.Tensor) -> int:
+    """Unlike `id`, it outlasts the Python object."""
+    return int(x._cdata)
+
+
+def is_backward_node(node: torch.fx.Node) -> bool:
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
+def gradient_number(node: torch.fx.Node) -> int | None:
+    """In a joint graph, an operator shares it with the nodes of its gradients."""
+    return node.meta.get("seq_nr")
+
+
+def is_known(condition: Any) -> bool:
+    """Whether a comparison of sizes, which may be symbols, holds."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def partition(joint: Any, *args: Any, **kwargs: Any) -> Any:
+    from torch._functorch.partitioners import default_partition
+
+    return default_partition(joint, *args, **kwargs)
+
+
 def newest_gradient_node() -> int:
     return int(_c._autograd._get_sequence_nr()) - 1
 

@@ -80,7 +80,7 @@ def test_everything_survives_a_file(rng):
         (f'functions.exp.steps = ["{"-" * 100}x"]', "nests too deeply"),
         ('attention.direction = "up"', "in attention: unknown direction"),
         ('attention.summed = "rounded"', "in attention: summed"),
-        ('store_rounding = "stochastic"', "unknown store_rounding"),
+        ('load_rounding = "stochastic"', "unknown load_rounding"),
         ("load_flush = true", "unknown load_flush"),
         ('rules = [{ where = "length=9..1", sums = "halves" }]', "length is an empty range"),
         ('rules = [{ where = "rows=many", sums = "halves" }]', "rows must be a number or a range"),

@@ -9,8 +9,9 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TypeAlias
 
 from fakelowp._messages import unknown
-from fakelowp.arithmetic.fields import check_integer, check_type
+from fakelowp.arithmetic.fields import check_integer, check_type, settle
 from fakelowp.arithmetic.quantization.scalings import Block, Scaling
+from fakelowp.arithmetic.selectors import Phase
 
 NO_RECIPE = "none"
 
@@ -26,6 +27,9 @@ class Recipe:
         dequantize: Whether both are, even where the device has a unit for them.
         promotion_interval: A unit that keeps fewer bits than float32, as Hopper's for fp8 does,
             hands its sum to float32 after this many k. 0 is never: PyTorch's `use_fast_accum`.
+        grad_input: For training, the recipe of the product that gives the input's gradient. Its
+            `activations` are the incoming gradient.
+        grad_weight: The same for the weight's gradient. Its `weights` are the layer's input.
 
     Example: `fl.Recipe("mine", weights=fl.Scaling("int4", 64, ["scale = amax / 7"]))`.
     """
@@ -36,6 +40,8 @@ class Recipe:
     activations: Scaling | None = None
     dequantize: bool = False
     promotion_interval: int = 128
+    grad_input: "Recipe | None" = None
+    grad_weight: "Recipe | None" = None
 
     def __post_init__(self) -> None:
         check_type(self, str, "name")
@@ -44,6 +50,30 @@ class Recipe:
             check_type(self, Scaling, "activations")
         check_type(self, bool, "dequantize")
         check_integer(self, "promotion_interval", 0, 1 << 30)
+        for field in "grad_input", "grad_weight":
+            if (given := getattr(self, field)) is not None:
+                settle(self, field, recipe := get_recipe(given))
+                if recipe.trains:
+                    raise ValueError(f"{field} is for one product, but {recipe} has gradients")
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.grad_input or self.grad_weight)
+
+    @property
+    def parts(self) -> list["Recipe"]:
+        """One for each product."""
+        return [recipe for recipe in (self, self.grad_input, self.grad_weight) if recipe]
+
+    @property
+    def has_state(self) -> bool:
+        """In its own product."""
+        return self.weights.has_state or bool(self.activations and self.activations.has_state)
+
+    def in_phase(self, phase: Phase) -> "Recipe | None":
+        """A recipe for training quantises no other product of a backward pass than its two."""
+        gradients = {"grad_input": self.grad_input, "grad_weight": self.grad_weight}
+        return {**gradients, "backward": None}.get(phase, self) if self.trains else self
 
     def __str__(self) -> str:
         return self.name
@@ -51,6 +81,21 @@ class Recipe:
 
 RecipeLike: TypeAlias = Recipe | str
 RECIPES: dict[str, Recipe] = {}
+TRAINING_RECIPES = "fp8-train", "mxfp8-train", "nvfp4-train"
+MAIN_RECIPES = (
+    "fp8-tensor", "fp8-row", "fp8-block", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8", "int4-g32",
+)  # fmt: skip
+
+
+def get_recipe(recipe: RecipeLike) -> Recipe:
+    """A built-in recipe by name, to look at or to change. A Recipe is returned as it is."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str):
+        raise TypeError(f"recipe must be a name or an fl.Recipe, not {recipe!r}")
+    if recipe.lower() not in RECIPES:
+        raise unknown("recipe", recipe, dict.fromkeys([*MAIN_RECIPES, *TRAINING_RECIPES, *RECIPES]))
+    return RECIPES[recipe.lower()]
 
 
 def _add(name: str, weights: Scaling, activations: Scaling | None) -> None:
@@ -167,17 +212,30 @@ for _suffix, _steps in _INT4_VARIANTS.items():
     for _group in 32, 128:
         _add(f"int4-g{_group}{_suffix}", replace(_scaling, block=_group), None)
 
-MAIN_RECIPES = (
-    "fp8-tensor", "fp8-row", "fp8-block", "mxfp8", "mxfp6", "mxfp4", "nvfp4", "int8", "int4-g32",
-)  # fmt: skip
+
+# Training. Each product quantises its operands anew, with blocks along its own k.
+def _add_training(name: str, weights: Scaling, activations: Scaling, gradients: Scaling) -> None:
+    RECIPES[name] = Recipe(
+        name,
+        weights=weights,
+        activations=activations,
+        grad_input=Recipe(f"{name}.grad_input", weights=weights, activations=gradients),
+        grad_weight=Recipe(f"{name}.grad_weight", weights=activations, activations=gradients),
+    )
 
 
-def get_recipe(recipe: RecipeLike) -> Recipe:
-    """A built-in recipe by name, to look at or to change. A Recipe is returned as it is."""
-    if isinstance(recipe, Recipe):
-        return recipe
-    if not isinstance(recipe, str):
-        raise TypeError(f"recipe must be a name or an fl.Recipe, not {recipe!r}")
-    if recipe.lower() not in RECIPES:
-        raise unknown("recipe", recipe, dict.fromkeys([*MAIN_RECIPES, *RECIPES]))
-    return RECIPES[recipe.lower()]
+_DELAYED_STEPS = 1024  # Transformer Engine's default.
+for _suffix, _history in ("", 0), ("-delayed", _DELAYED_STEPS):
+    _scaling = Scaling("e4m3", "tensor", _FP8, history=_history)
+    _add_training(f"fp8-train{_suffix}", _scaling, _scaling, replace(_scaling, element="e5m2"))
+for _suffix in "", "-rceil", "-te":
+    _scaling = RECIPES[f"mxfp8{_suffix}"].weights
+    _add_training(f"mxfp8-train{_suffix}", _scaling, _scaling, _scaling)
+# With square blocks, a weight has the same elements in both of its products.
+_scaling = RECIPES["nvfp4"].weights
+_add_training(
+    "nvfp4-train",
+    replace(_scaling, block=(16, 16)),
+    _scaling,
+    replace(_scaling, rounding="stochastic"),
+)

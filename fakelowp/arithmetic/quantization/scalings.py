@@ -8,8 +8,8 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from fakelowp.arithmetic.conversions import Mode
-from fakelowp.arithmetic.fields import check_choice, check_type, settle, whole_number
+from fakelowp.arithmetic.conversions import Rounding
+from fakelowp.arithmetic.fields import check_choice, check_integer, check_type, settle, whole_number
 from fakelowp.arithmetic.formats import FP32, check_format
 from fakelowp.arithmetic.steps import checked_steps, parse_steps
 
@@ -17,7 +17,7 @@ ScaleFormat = Literal["fp32", "ue8m0", "ue4m3"]
 Block: TypeAlias = Literal["tensor", "row"] | int | tuple[int, int]
 
 _INTEGER = re.compile(r"(u?)int([2-8])")
-_LONGEST_BLOCK = 1 << 20
+_LONGEST_BLOCK = _LONGEST_HISTORY = 1 << 20
 
 # A scale's steps are given the extremes of a block and of the tensor, and facts about the element.
 EXTREMES = "amax", "low", "high", "tensor_amax"
@@ -49,14 +49,18 @@ class Scaling:
     A value is then `(element - zero) * (scale * tensor_scale)`.
 
     Args:
-        element: A float format, or "int2" to "int8", or "uint2" to "uint8". Elements saturate.
+        element: A float format, or "int2" to "int8", or "uint2" to "uint8".
         block: What shares a scale: the "tensor", a "row", so many values along k, or (rows, k).
         steps: Float32 steps as in `fl.Steps`, which name `scale`. docs/quantization.md lists what
             they are given, and what else they may name.
         scale_format: What the steps leave the scale in. It decides which unit can take it.
-        rounding: The mode in which elements are rounded.
+        rounding: The mode in which elements are rounded; for floats also "stochastic".
+        saturate: Whether a value beyond its scale's reach becomes the largest element. Otherwise
+            it overflows, to infinity or NaN.
         in_own_type: Whether a scaled value is first rounded to the tensor's own format.
         amax: A static value, from calibration, in place of the tensor's largest magnitude.
+        history: Delayed scaling: in its place comes the largest of so many earlier steps, which an
+            `fl.TrainingState` keeps.
 
     Example: `fl.Scaling("e4m3", "row", ["scale = amax / largest"])`.
     """
@@ -66,9 +70,11 @@ class Scaling:
     steps: Sequence[str]
     _: KW_ONLY
     scale_format: ScaleFormat = "fp32"
-    rounding: Mode = "nearest_even"
+    rounding: Rounding = "nearest_even"
+    saturate: bool = True
     in_own_type: bool = False
     amax: float | None = None
+    history: int = 0
 
     def __post_init__(self) -> None:
         if integer := _INTEGER.fullmatch(str(self.element).lower()):
@@ -84,11 +90,16 @@ class Scaling:
         if "tensor_scale" in self.names and not self._is_of_tensor("tensor_scale"):
             raise ValueError("steps: tensor_scale may depend on tensor_amax, but on no block")
         check_choice(self, "scale_format", get_args(ScaleFormat))
-        check_choice(self, "rounding", get_args(Mode))
-        if self.is_integer and self.rounding == "odd":
-            raise ValueError("rounding = 'odd' is for float elements")
-        check_type(self, bool, "in_own_type")
+        check_choice(self, "rounding", get_args(Rounding))
+        if self.is_integer and self.rounding in ("odd", "stochastic"):
+            raise ValueError(f"rounding = {self.rounding!r} is for float elements")
+        check_type(self, bool, "in_own_type", "saturate")
+        if not self.saturate and (self.is_integer or self.element.specials == "none"):
+            raise ValueError(f"{self.element} has neither infinity nor NaN, so it must saturate")
         self._check_amax()
+        check_integer(self, "history", 0, _LONGEST_HISTORY)
+        if self.history and (self.amax is not None or not self.looks_at_tensor):
+            raise ValueError("history is for a scale of the whole tensor that has no static amax")
 
     def _check_block(self) -> None:
         if isinstance(self.block, str):
@@ -134,6 +145,11 @@ class Scaling:
     @property
     def looks_at_tensor(self) -> bool:
         return self.block == "tensor" or "tensor_amax" in self.reads
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the same tensor may get other elements next time."""
+        return self.rounding == "stochastic" or self.history > 0
 
     @property
     def is_integer(self) -> bool:

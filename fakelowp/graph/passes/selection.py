@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, get_args
 
 import onnx
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from fakelowp.arithmetic.selectors import (
     WEIGHT_SIDES,
     AtenCall,
     NodeLabels,
+    Phase,
     Select,
     Selectors,
     get_selects,
@@ -41,6 +42,7 @@ SELECTED_AS = "fakelowp.selected_as"  # For a cast, the operator type of the nod
 CONSTANT_NODE = "fakelowp.constant_node"
 # From torch.onnx.export: a Python list of the enclosing modules' paths, then the node's own name.
 _NAME_SCOPES = "pkg.torch.onnx.name_scopes"
+_PHASES: dict[str | None, Phase] = {phase: phase for phase in get_args(Phase)}
 
 
 def labels_of(node: ir.Node) -> NodeLabels:
@@ -56,7 +58,7 @@ def labels_from(op_type: str, name: str, metadata: Mapping[str, str]) -> NodeLab
         name,
         _module_from(name, metadata),
         metadata.get(ATEN_OPERATOR, ""),
-        "backward" if metadata.get(PHASE) == "backward" else "forward",
+        _PHASES.get(metadata.get(PHASE), "forward"),
         metadata.get(LAYOUT, ""),
         _strides_from(metadata[STRIDES]) if STRIDES in metadata else (),
         _call_from(metadata.get(CALL, "{}")),
@@ -71,7 +73,7 @@ def _weight_of(op_type: str, labels: NodeLabels, mark: str | None) -> Literal[0,
     weight if it is one matrix, also one that is only repeated for a batch."""
     if op_type.startswith("Conv"):
         return 0
-    if not labels.aten:
+    if not labels.aten or labels.phase in ("grad_input", "grad_weight"):
         return None if mark is None else 0 if mark == "left" else 1
     right = labels.strides[-1] if labels.strides else ()
     return 1 if len(right) == 2 or right[:1] == (0,) else None
@@ -103,12 +105,14 @@ def profile_for(node: ir.Node, profile: Profile) -> Profile:
     """With the rules applied. What is computed from shapes alone is not rounded."""
     if is_shape_arithmetic(node):
         return in_float32(profile)
-    return profile.for_node(labels_of(node)) if profile.rules else profile
+    return profile.for_node(labels_of(node)) if profile.rules or profile.recipe else profile
 
 
 def labels_as_metadata(labels: NodeLabels) -> dict[str, str]:
-    phase = "backward" if labels.phase == "backward" else ""
+    phase = "" if labels.phase == "forward" else labels.phase
     metadata = {ATEN_OPERATOR: labels.aten, MODULE_PATH: labels.module, PHASE: phase}
+    if labels.weight is not None:
+        metadata[WEIGHT] = "right" if labels.weight else "left"
     return {key: value for key, value in metadata.items() if value}
 
 

@@ -35,6 +35,7 @@ from fakelowp.kernels import is_native
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.binding import Binding
+from fakelowp.ops.core.training import running
 
 
 @ieee_defaults
@@ -48,7 +49,8 @@ def compile_nodes(
 ) -> Program[Step]:
     """With `open_edges`, a 16-bit value may come in widened, and may leave so.
 
-    A program that is `planned` fuses its steps, if it has the native kernels.
+    A program that is `planned` fuses its steps, if it has the native kernels. A plan would repeat
+    its random bits and delayed scales, so there is none if a node has those.
     """
     profiles = {node: profile_for(node, profile) for node in nodes}
     fusions = find_fusions(profiles)
@@ -88,7 +90,8 @@ def compile_nodes(
     if leaving := [value for value in outputs if value in widened and not open_edges]:
         steps.append(narrowing(leaving))
     results = [constants.get(v) if v in constants else name_of(v) for v in outputs]
-    if planned and is_native(kernels):
+    has_state = profile.has_state and any(its.has_state for its in profiles.values())
+    if planned and is_native(kernels) and not has_state:
         from fakelowp.graph.runtime.planning import PlannedProgram  # It needs the extension.
 
         return PlannedProgram(steps, results)
@@ -113,7 +116,8 @@ class Constants:
         return self.get(value) if value in self else None
 
     def fold(self, step: Step) -> None:
-        self._folded.update({name: _frozen(x) for name, x in step.execute({}).items()})
+        with running(None):  # Whether this happens during a run must not change that run.
+            self._folded.update({name: _frozen(x) for name, x in step.execute({}).items()})
 
     def dtype(self, value: ir.Value) -> np.dtype[Any] | None:
         folded = self._folded.get(name_of(value))
@@ -123,7 +127,9 @@ class Constants:
         key = value, binding.treatment(position)
         if key not in self._prepared:
             written_down = value.const_value is not None
-            self._prepared[key] = _frozen(binding.constant(position, self.get(value), written_down))
+            with running(None):
+                constant = binding.constant(position, self.get(value), written_down)
+            self._prepared[key] = _frozen(constant)
         return self._prepared[key]
 
 

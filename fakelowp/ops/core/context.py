@@ -25,6 +25,7 @@ from fakelowp.kernels.formulas import (
 from fakelowp.kernels.protocol import Gathered, Kernels, Packed, product_shape
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.quantization.products import packed_weights, quantized_product
+from fakelowp.ops.core.training import next_seed
 from fakelowp.ops.core.undescribed import note_undescribed
 
 _WORTH_A_KERNEL = 1 << 10
@@ -65,6 +66,12 @@ class Context(NamedTuple):
         """Says that the real device would run a kernel here that the profile does not describe."""
         note_undescribed(reason)
 
+    def round(self, x: Array, to: Conversion) -> Floats:
+        """From float32 or float64. Each stochastic rounding has random bits of its own."""
+        if to.rounding == "stochastic":
+            return self.kernels.round(x, to, seed=next_seed(self.node))
+        return self.kernels.round(x, to)
+
     def load(self, x: Array) -> Floats:
         """Rounds an input."""
         return self.kernels.round(self.widen(x), self.numerics.load)
@@ -76,7 +83,7 @@ class Context(NamedTuple):
     def store(self, x: Array) -> Floats:
         """Rounds a result."""
         to = self.numerics.storage
-        return self.kernels.round(self.widen(x, to), to)
+        return self.round(self.widen(x, to), to)
 
     def store_if_float(self, x: Array) -> Array:
         return self.store(x) if x.dtype == np.float32 else x
@@ -84,7 +91,7 @@ class Context(NamedTuple):
     def widen(self, x: Array, to: Conversion | None = None) -> Floats:
         """Widens narrow floats. float64 has to be rounded now, straight to `to` or to storage."""
         if x.dtype == np.float64:
-            return self.kernels.round(x, to or self.numerics.load)
+            return self.round(x, to or self.numerics.load)
         return self.cast(x, np.dtype(np.float32))
 
     def cast(self, x: Array, dtype: np.dtype[Any]) -> Array:
@@ -105,7 +112,7 @@ class Context(NamedTuple):
 
     def unary(self, op: Unary, x: Floats) -> Floats:
         numerics = self.numerics
-        if numerics.functions:
+        if numerics.functions or numerics.storage.rounding == "stochastic":
             return self.write(self.read(x).apply(op))
         formula = _applying("unary", op, 1, numerics.load, numerics.storage)
         return self.kernels.evaluate(formula, [x])[0]
@@ -114,6 +121,9 @@ class Context(NamedTuple):
         numerics = self.numerics
         if op == "div" and numerics.divide != "exact":
             return self.write(self.read(a).divided_by(self.read(b)))
+        if numerics.storage.rounding == "stochastic":
+            formula = _applying("binary", op, 2, numerics.load, TO_FP32)
+            return self.store(self.kernels.evaluate(formula, [a, b])[0])
         formula = _applying("binary", op, 2, numerics.load, numerics.storage)
         return self.kernels.evaluate(formula, [a, b])[0]
 
@@ -149,6 +159,8 @@ class Context(NamedTuple):
         """With the shapes of `numpy.matmul`. Operands are rounded to the unit's input formats;
         the data of a `Gathered` must be float32. k goes in `order`, or else in the profile's."""
         shape, numerics = matmul_shape(a.shape, b.shape), self.numerics
+        if (write or numerics.storage).rounding == "stochastic":
+            return self.round(self.matmul(a, b, TO_FP32, start, order), write or numerics.storage)
         a = self.operand(a[None] if a.ndim == 1 else a, 0)
         if not isinstance(b, Packed | Gathered):
             b = self.operand(b[:, None] if b.ndim == 1 else b, 1)
@@ -211,7 +223,7 @@ class Context(NamedTuple):
         if declared in HALF_DTYPES:
             to = self.numerics.storing(DTYPE_FORMATS[declared], self.numerics.saturate_results)
             is_cast = to == Conversion(to.format) or self.numerics.results == "widened"
-            y = y if is_cast else self.kernels.round(y, to)
+            y = y if is_cast else self.round(y, to)
         return self.cast(y, self.result_dtype(declared))
 
 

@@ -108,6 +108,8 @@ class Term:
         return array.astype(np.float32, copy=False)
 
     def rounded(self, to: Conversion) -> "Term":
+        if to.rounding == "stochastic":  # A formula has no random bits.
+            return Term.of(self.ctx, self.ctx.round(evaluate([self])[0], to))
         return self if to == TO_FP32 else Term(self.ctx, "convert", to, self.shape, [self])
 
     def convert(self, to: Conversion) -> Floats:

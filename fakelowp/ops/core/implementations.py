@@ -290,10 +290,11 @@ def check_names(profile: Profile) -> None:
     """So that a mistake shows at once, whichever operators a model has."""
     sources: list[Profile | Rule] = [profile, *profile.rules]
     for source in sources:
-        if isinstance(source.recipe, Recipe) and profile.method_of(source.recipe).lacks_unit:
+        parts = source.recipe.parts if isinstance(source.recipe, Recipe) else []
+        if lacking := [part for part in parts if profile.method_of(part).lacks_unit]:
             warn_at_caller(
                 DequantizedRecipeWarning(
-                    f"{profile} has no unit for {source.recipe}, so the operands are dequantised"
+                    f"{profile} has no unit for {lacking[0]}, so the operands are dequantised"
                     " first, and then multiplied as usual"
                 )
             )

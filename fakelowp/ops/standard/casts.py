@@ -71,7 +71,7 @@ def convert(
         return _to_integers(x, dtype)
     if format := DTYPE_FORMATS.get(dtype):
         saturates = saturate if format.bits <= 8 else ctx.numerics.saturate_results
-        x = ctx.kernels.round(x, ctx.numerics.storing(format, saturates and format != FP32))
+        x = ctx.round(x, ctx.numerics.storing(format, saturates and format != FP32))
     return ctx.cast(x, dtype)
 
 

@@ -18,6 +18,7 @@ from fakelowp.graph.passes.selection import labels_as_metadata
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.torch._private import OpOverload, tree_leaves
+from fakelowp.torch.aten.gradients import role_of
 from fakelowp.torch.aten.kernels import Lowered, lower
 from fakelowp.torch.aten.strides import call_as_metadata, strides_as_metadata
 from fakelowp.torch.aten.table import base_name
@@ -86,7 +87,8 @@ def translate(
             raise Unsupported("it depends on how its input lies in memory")
     path, results = module_path(node), _used_results(node)
     recorder.scope = f"{path}/{node.name}" if path else node.name
-    labels = NodeLabels(module=path, aten=operator_label(node.target), phase=phase)
+    phase, weight = role_of(node, phase)
+    labels = NodeLabels(module=path, aten=operator_label(node.target), phase=phase, weight=weight)
     examples = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
     lowered = record(recorder, labels, node.target, args, kwargs, results, examples, as_declared)
     if lowered.updates:

@@ -12,8 +12,10 @@ from fakelowp._messages import unknown
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, get_profile
 from fakelowp.arithmetic.selectors import Phase, get_selects
 from fakelowp.graph.backends import get_backend
+from fakelowp.ops.core.training import Run, checked_state, running
 from fakelowp.torch import _private
 from fakelowp.torch.aten.decompositions import before_translation
+from fakelowp.torch.aten.gradients import mark_roles
 from fakelowp.torch.compile.between_graphs import BetweenGraphs
 from fakelowp.torch.compile.module_paths import resolve_module_paths
 from fakelowp.torch.compile.plans import Plan
@@ -28,6 +30,7 @@ _DEFAULTS: dict[str, Any] = {
     "backend": "native",
     "keep_fp32": (),
     "strict": False,
+    "state": None,
 }
 _SHAPES_KEPT = 32
 
@@ -54,8 +57,15 @@ def backend(
     def backward(graph: GraphModule, examples: Sequence[Any]) -> Any:
         return _compile("backward", settled[0], graph, callers)
 
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        mark_roles(joint)
+        return _private.partition(joint, *args, **kwargs)
+
     compiler = _private.aot_backend(
-        fw_compiler=forward, bw_compiler=backward, decompositions=before_translation()
+        fw_compiler=forward,
+        bw_compiler=backward,
+        partition_fn=partition,
+        decompositions=before_translation(),
     )
     with replacing_composites():
         return compiler(module, example_inputs)
@@ -73,6 +83,7 @@ def _settings(options: Mapping[str, Any] | None = None, mode: str | None = None)
         get_backend(given["backend"]),
         get_selects(given["keep_fp32"]),
         given["strict"],
+        checked_state(given["state"]),
     )
 
 
@@ -128,7 +139,9 @@ def _compile(
             emulation.note_emulated(0, plan.matched)
             if phase == "backward" and emulation.has_unreported and _private.is_in_backward():
                 _private.after_backward(emulation.report_unmatched)
-        return plan(given)
+        state = callers[0].emulation.state if callers else checked_state(settings.state)
+        with running(Run(state, is_pytorch=True)):
+            return plan(given)
 
     def run(*inputs: Any) -> Any:
         if modes := [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]:

@@ -30,7 +30,7 @@ class BetweenGraphs(EmulatingMode):
     """One per compiled function."""
 
     def __init__(self, settings: Settings) -> None:
-        emulation = Emulation(settings.profile, settings.strict, settings.keep_fp32)
+        emulation = Emulation(settings.profile, settings.strict, settings.keep_fp32, settings.state)
         self._backend = settings.backend
         kernels = get_kernels(self._backend.name if is_built_in(self._backend) else "native")
         super().__init__(Dispatcher(emulation, kernels))

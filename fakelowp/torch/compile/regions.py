@@ -23,6 +23,7 @@ from fakelowp.graph.offload import offload
 from fakelowp.graph.passes.selection import labels_from
 from fakelowp.graph.session import Session
 from fakelowp.ops.api.arrays import to_numpy
+from fakelowp.ops.core.training import TrainingState
 from fakelowp.torch._private import OpOverload
 from fakelowp.torch.aten.overloads import moves_data
 from fakelowp.torch.aten.steps import FLOAT32
@@ -37,6 +38,7 @@ class Settings(NamedTuple):
     backend: Backend
     keep_fp32: Sequence[Select]
     strict: bool
+    state: TrainingState | None = None
 
 
 def source_of(recorder: Recorder, node: Node, constants: Mapping[Node, Any]) -> Value:

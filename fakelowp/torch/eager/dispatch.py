@@ -20,6 +20,7 @@ from fakelowp.errors import Unsupported
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.training import Run, running
 from fakelowp.ops.core.undescribed import collecting_undescribed
 from fakelowp.torch import _private
 from fakelowp.torch._private import OpOverload, tree_leaves
@@ -52,9 +53,12 @@ class Dispatcher:
         self.emulation, self._kernels = emulation, kernels
         profile = emulation.profile
         follows_places = any(map(_needs_places, profile.rules))
-        self.places = Places(profile.rules) if follows_places else None
+        self._has_state = profile.has_state
+        has_roles = profile.selects_weights  # Its products' places say which operand is which.
+        self.places = Places(profile.rules) if follows_places or has_roles else None
         # PyTorch's own casts round to nearest, and keep subnormals.
         self._stores_otherwise = profile.resolve().storing(FP16) != TO_FP16
+        self._stores_otherwise |= profile.stores_stochastically
         self._plans = Plans(emulation, kernels)
         self.shadows = Shadows() if follows_places else None
         self._casts_float32 = profile.rounds_float32
@@ -85,9 +89,13 @@ class Dispatcher:
         return self._reentering(_private.run_generic_kernel, routing.op, *args, **kwargs)
 
     def _view(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
-        if self.places:
-            self.places.note_gradient()
-        return routing.call(*args, **kwargs)
+        if not self.places:
+            return routing.call(*args, **kwargs)
+        self.places.note_gradient()
+        view = routing.call(*args, **kwargs)
+        if routing.op is torch.ops.aten.t.default:
+            self.places.note_transposed(view)
+        return view
 
     def _exact(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
         op = routing.op
@@ -178,23 +186,31 @@ class Dispatcher:
         return self._write_back(routing, args, kwargs, result) if routing.written else result
 
     def _emulated(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        place = self.places.current() if self.places else ANYWHERE
+        place = self.places.current(op, args) if self.places else ANYWHERE
         plan, feeds = self._plans.find(op, args, kwargs, place, self.shadows)
         with collecting_undescribed(self.emulation.undescribed):
-            result = plan.run(feeds, self.shadows)
+            if self._has_state:
+                with self._running():
+                    result = plan.run(feeds, self.shadows)
+            else:
+                result = plan.run(feeds, self.shadows)
         if plan.work or plan.matched:
             self.emulation.note_emulated(plan.work, plan.matched)
         return result
+
+    def _running(self) -> running:
+        return running(Run(self.emulation.state, True, self.places.path if self.places else ""))
 
     def _scaled(self, op: OpOverload, args: Args) -> Tensor | None:
         return self._epilogues.scale(op, args, self._stored) if self._epilogues else None
 
     @ieee_defaults
     def _stored(self, x: Tensor) -> Tensor:
-        module, phase = self.places.current() if self.places else ANYWHERE
+        module, phase, _ = self.places.current() if self.places else ANYWHERE
         labels = NodeLabels("Mul", "", module, "aten.mul.Tensor", phase)
         ctx = Context(self._kernels, self.emulation.profile.resolve(labels))
-        return torch.empty_like(x).copy_(as_tensor(ctx.store(as_array(x))))
+        with self._running():
+            return torch.empty_like(x).copy_(as_tensor(ctx.store(as_array(x))))
 
     def _write_back(self, routing: Routing, args: Args, kwargs: Kwargs, result: Any) -> Any:
         targets = routing.targets(args, kwargs)

@@ -9,7 +9,7 @@ import torch
 from fakelowp._messages import counted, listing, warn_at_caller
 from fakelowp.arithmetic.catalog import ProfileLike, declared_twin, get_profile
 from fakelowp.arithmetic.rules import Rule, describe_unmatched
-from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
+from fakelowp.arithmetic.selectors import PART_OF, Select, Selectors, get_selects
 from fakelowp.errors import (
     CastProfileWarning,
     HostFallbackWarning,
@@ -17,6 +17,7 @@ from fakelowp.errors import (
     Unsupported,
 )
 from fakelowp.ops.core.implementations import check_names
+from fakelowp.ops.core.training import TrainingState, checked_state
 
 
 class Emulation:
@@ -26,11 +27,18 @@ class Emulation:
         profile: The arithmetic, with `keep_fp32` as its last rules.
         host: How often each operator ran in PyTorch, without emulation.
         undescribed: Where the real device would have run a kernel that the profile lacks.
+        state: The `fl.TrainingState` of its stochastic rounding and delayed scales.
     """
 
-    def __init__(self, profile: ProfileLike, strict: bool, keep_fp32: Selectors = ()) -> None:
+    def __init__(
+        self,
+        profile: ProfileLike,
+        strict: bool,
+        keep_fp32: Selectors = (),
+        state: TrainingState | None = None,
+    ) -> None:
         self.profile = get_profile(profile).keeping_fp32(get_selects(keep_fp32))
-        self.strict = strict
+        self.strict, self.state = strict, checked_state(state)
         self.host: dict[str, int] = {}
         self.undescribed: list[str] = []
         check_names(self.profile)
@@ -121,7 +129,7 @@ def _may_wait_for_backward(where: Select) -> bool:
     """Whether it could select a gradient, although it has selected nothing so far. A module's
     gradients cannot come without the module, but an operator may occur only among them."""
     if where.phase is not None or not torch.is_grad_enabled():
-        return where.phase == "backward"
+        return where.phase == "backward" or where.phase in PART_OF
     names = (pattern.removeprefix("aten.").partition(".")[0] for pattern in where.any)
     return bool(where.op) or any(map(_is_operator, names))
 

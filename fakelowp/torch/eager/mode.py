@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.selectors import Selectors
 from fakelowp.kernels import get_kernels
+from fakelowp.ops.core.training import TrainingState
 from fakelowp.ops.core.undescribed import collecting_undescribed
 from fakelowp.torch import _private
 from fakelowp.torch.aten.whole.replacements import whole_kernels
@@ -92,6 +93,7 @@ def emulate(
     strict: bool = False,
     keep_fp32: Selectors = (),
     backend: str = "native",
+    state: TrainingState | None = None,
 ) -> Iterator[Emulation]:
     """Runs every PyTorch operator in the block in a device's arithmetic, on ordinary CPU tensors.
 
@@ -105,6 +107,7 @@ def emulate(
             with a warning.
         keep_fp32: Modules or operators to compute in float32; see `fl.Select`.
         backend: "native" or "reference".
+        state: For stochastic rounding and delayed scales; by default a new `fl.TrainingState()`.
 
     Yields:
         An `Emulation`, whose `host` and `coverage` tell what was not emulated.
@@ -113,7 +116,7 @@ def emulate(
         with emulate("h100", strict=True) as run:
             model.generate(tokens)
     """
-    emulation = Emulation(profile, strict, keep_fp32)
+    emulation = Emulation(profile, strict, keep_fp32, state)
     mode = EmulatingMode(Dispatcher(emulation, get_kernels(backend)))
     with collecting_undescribed(emulation.undescribed), emulating(mode):
         yield emulation

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fakelowp._types import Array, Floats
-from fakelowp.arithmetic.conversions import Conversion, Mode
+from fakelowp.arithmetic.conversions import Conversion, Rounding
 from fakelowp.arithmetic.formats import Format
 from fakelowp.arithmetic.quantization.scalings import IntFormat, Scaling
 from fakelowp.ops.core.formulas import Term, evaluate
@@ -124,7 +124,7 @@ def _factors(x: Term, scaling: Scaling, own: Format) -> _Factors:
     return _Factors(scale, factor, "multiplier" not in named, next(iter(zero), None), tensor_scale)
 
 
-def _whole(x: Term, mode: Mode) -> Term:
+def _whole(x: Term, mode: Rounding) -> Term:
     if mode == "toward_zero":
         return abs(x).primitive("floor").copysign(x)
     functions: Any = {"nearest_away": "round_away", "up": "ceil", "down": "floor"}
@@ -136,7 +136,7 @@ def _elements(x: Term, scaling: Scaling, factors: _Factors, own: Format) -> Term
     scaled = scaled.rounded(Conversion(own)) if scaling.in_own_type else scaled
     if not isinstance(element := scaling.element, IntFormat):
         scaled = scaled if factors.zero is None else scaled + factors.zero
-        return scaled.rounded(Conversion(element, True, scaling.rounding))
+        return scaled.rounded(Conversion(element, scaling.saturate, scaling.rounding))
     # Adding the zero point also turns -0 into the one zero that integers have.
     codes = _whole(scaled, scaling.rounding) + (0 if factors.zero is None else factors.zero)
     return codes.maximum(element.min).minimum(element.max)

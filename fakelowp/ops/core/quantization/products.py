@@ -11,6 +11,7 @@ from fakelowp.arithmetic.quantization.methods import Method
 from fakelowp.arithmetic.units import Unit
 from fakelowp.kernels.protocol import Gathered, Packed, product_shape
 from fakelowp.ops.core.formulas import Term
+from fakelowp.ops.core.quantization.delays import in_this_step
 from fakelowp.ops.core.quantization.operands import Quantized, fake_quantize, quantize
 from fakelowp.ops.core.quantization.watching import show
 
@@ -39,7 +40,8 @@ def _stretches(method: Method, depth: int) -> list[slice]:
 
 
 def _weights(ctx: "Context", method: Method, b: Array) -> _Weights:
-    arguments = ctx, b.mT, method.recipe.weights, ctx.numerics.load
+    scaling = in_this_step(ctx, b, method.recipe.weights, "weights")
+    arguments = ctx, b.mT, scaling, ctx.numerics.load
     show("weights", *arguments[1:])
     if method.applied == "dequantize":
         return _Weights([fake_quantize(*arguments).mT])
@@ -81,6 +83,7 @@ def quantized_product(
 
 def _total(ctx: "Context", method: Method, a: Array, weights: _Weights) -> Term:
     scaling, read = method.recipe.activations, ctx.numerics.load
+    scaling = scaling and in_this_step(ctx, a, scaling, "activations")
     if scaling:
         show("activations", a, scaling, read)
     if method.unit is None or scaling is None or weights.scales is None:

@@ -83,7 +83,9 @@ class Plans:
         example = example_of(op, args, kwargs)
         if not has_floats([*feeds, *tree_leaves(example)]):
             return "it has only integers, for which PyTorch is exact"
-        labels = NodeLabels("", "", place.module, operator_label(op), place.phase)
+        labels = NodeLabels(
+            "", "", place.module, operator_label(op), place.phase, weight=place.weight
+        )
         profile = self._emulation.profile
         try:
             plan = Plan(op, args, kwargs, example, labels, profile, self._kernels, shadowed)

@@ -100,7 +100,9 @@ class Plan:
         if position and args[position].numel() >= SMALLEST_PACKED and not (shadowed or widens):
             weights, product = args[position], graph.node(0)
             numerics = profile_for(product, profile).resolve(dtypes=[numpy_dtype(weights.dtype)])
-            if takes_packed(numerics, newest_operator(product.op_type)):
+            method = numerics.quantized
+            is_reusable = not method or not (labels.weight == 0 or method.recipe.has_state)
+            if is_reusable and takes_packed(numerics, newest_operator(product.op_type)):
                 self._weights = position, Packing(Context(kernels, numerics), weights)
 
     def _recorded(

@@ -2,14 +2,16 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch.nn import Module
 
 from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import NodeLabels, Phase, Select
 from fakelowp.torch import _private
+from fakelowp.torch.aten.gradients import eager_role
 from fakelowp.torch.modules import frames, path_of, running_modules
 
 _CHANGES_KEPT = 1 << 18
@@ -18,6 +20,7 @@ _CHANGES_KEPT = 1 << 18
 class Place(NamedTuple):
     module: str
     phase: Phase
+    weight: Literal[0, 1] | None = None
 
 
 ANYWHERE = Place("", "forward")
@@ -31,6 +34,9 @@ class Places:
         self.has_met_operator = self.has_met_module = self.has_met_backward = False
         wheres = [rule.where for rule in rules]
         self._selects = [Select(module=p) for w in wheres for p in (w.any, w.module) if p]
+        self._selects_optimizer = any(where.phase == "optimizer" for where in wheres)
+        self._transposed: int | None = None
+        self.path = ""  # That of the last operator, and no stand-in.
         self._stand_ins: dict[str, str] = {}
         self._first_paths: dict[tuple[bool, ...], str] = {}
         self._numbers: list[int] = []
@@ -39,14 +45,20 @@ class Places:
         # A checkpoint runs a part of the model again, without the rest on the stack.
         self._last_paths: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
 
-    def current(self) -> Place:
+    def current(self, op: Any = None, args: Sequence[Any] = ()) -> Place:
         """Of modules that no rule tells apart, the first stands for all, so they share plans."""
         path, phase = self._exactly()
-        self.has_met_operator = True
+        self.has_met_operator, self.path = True, path
         if path not in self._stand_ins:
             verdicts = tuple(select.matches(NodeLabels(module=path)) for select in self._selects)
             self._stand_ins[path] = path and self._first_paths.setdefault(verdicts, path)
+        is_gradient_product = phase == "backward" and op is torch.ops.aten.mm.default
+        if is_gradient_product and (role := eager_role(args[0], args[1], self._transposed)):
+            return Place(self._stand_ins[path], *role)
         return Place(self._stand_ins[path], phase)
+
+    def note_transposed(self, result: torch.Tensor) -> None:
+        self._transposed = _private.identity(result)
 
     def note_gradient(self) -> None:
         """For an operator that does not round, but whose gradient may."""
@@ -68,7 +80,8 @@ class Places:
             if modules:
                 self._last_paths[modules[0]] = path
         self._note(path)
-        return path, "forward"
+        in_step = self._selects_optimizer and not modules and _is_optimizing()
+        return path, "optimizer" if in_step else "forward"
 
     def _path_at(self, number: int) -> str:
         index = bisect_right(self._numbers, number)
@@ -83,6 +96,21 @@ class Places:
         self._paths.append(path)
         if len(self._numbers) > 2 * _CHANGES_KEPT:
             del self._numbers[:_CHANGES_KEPT], self._paths[:_CHANGES_KEPT]
+
+
+def _is_optimizing() -> bool:
+    """PyTorch wraps the `step` of every optimizer. Its closure is a forward pass, though."""
+    called = None
+    for frame in frames():
+        name = frame.f_code.co_name
+        if name == "step":
+            closure = frame.f_locals.get("closure")
+            if called is not None and getattr(closure, "__code__", None) is called:
+                return False
+        elif name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer":
+            return True
+        called = frame.f_code
+    return False
 
 
 def _is_recomputing() -> bool:
