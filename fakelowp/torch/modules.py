@@ -8,7 +8,7 @@ one in question.
 import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch.nn import Module
 
@@ -16,6 +16,9 @@ _COMPILED_WRAPPER = "_orig_mod"
 
 # For each root, the paths of its modules by their ids.
 _paths: WeakKeyDictionary[Module, dict[int, str]] = WeakKeyDictionary()
+# For each root, modules that have run within it without being its own. Finding that out takes a
+# walk over all that it holds.
+_strangers: WeakKeyDictionary[Module, WeakSet[Module]] = WeakKeyDictionary()
 
 
 def frames() -> Iterator[FrameType]:
@@ -50,10 +53,13 @@ def path_of(modules: Sequence[Module]) -> str:
 
 def _path_within(root: Module, module: Module) -> str | None:
     path = _paths.get(root, {}).get(id(module))
+    if path is None and module in _strangers.get(root, ()):
+        return None
     if path is None or _submodule(root, path) is not module:  # The model may have been changed.
         _paths[root] = {id(child): name for name, child in root.named_modules()}
         path = _paths[root].get(id(module))
     if path is None:
+        _strangers.setdefault(root, WeakSet()).add(module)
         return None
     return ".".join(part for part in path.split(".") if part != _COMPILED_WRAPPER)
 

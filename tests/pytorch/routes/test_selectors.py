@@ -219,3 +219,19 @@ def test_generate_and_checkpointing_have_the_same_paths(eager_route, name):
         model, tokens = prepare(model.eval()), TOKENS.to(eager_route.device)
         made = model.generate(tokens, min_new_tokens=2, max_new_tokens=2, use_cache=True).cpu()
     assert made.shape == (1, 8 if name == "llama" else 3)
+
+
+def test_a_module_outside_the_tree_is_looked_for_once(monkeypatch):
+    stranger = torch.nn.Tanh()
+
+    class Outer(torch.nn.Module):
+        def forward(self, x):
+            return stranger(x)
+
+    model, walks = torch.nn.Sequential(Outer()), []
+    walk = model.named_modules
+    monkeypatch.setattr(model, "named_modules", lambda: walks.append(1) or walk())
+    with emulate("fp16-acc32", keep_fp32="module=0") as run:
+        for _ in range(5):
+            model(torch.ones(1))
+    assert (len(walks), run.unmatched_rules) == (1, ())
