@@ -258,3 +258,28 @@ def test_recipes_for_training_go_into_files():
 def test_bad_arguments(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.filterwarnings("ignore::fakelowp.UndescribedKernelWarning")
+@pytest.mark.parametrize("profile", ["torch-h100+fp8-train", "b200+nvfp4-train"])
+def test_the_routes_agree_on_a_model_under_autocast(profile):
+    model = nn.Sequential(nn.Linear(64, 40), nn.ReLU(), nn.Linear(40, 40), nn.Linear(40, 1))
+
+    def gradients(function):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = function(torch.tensor(X).view(4, 16, 64))
+        found = torch.autograd.grad(
+            y, [*model.parameters()], torch.tensor(G[0]).view_as(y).bfloat16()
+        )
+        return torch.cat([x.flatten() for x in found]).numpy()
+
+    with emulate(profile, strict=True):
+        eager = gradients(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="fakelowp", options={"profile": profile})
+    assert_same_bits(gradients(compiled), eager)
+
+
+def test_rules_that_wait_for_operands_keep_the_gradients_recipes():
+    waiting = fl.get_profile("h100").with_rules(fl.Rule("dtype=fp32", divide="reciprocal"))
+    assert_same_bits(products(waiting.quantized(FP8)), in_fp8())
