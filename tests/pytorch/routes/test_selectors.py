@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fakelowp as fl
+from fakelowp.torch import emulate
 
 from support.pytorch import EMULATE, assert_all_same_bits, differ, tiny_llama, tiny_t5
 
