@@ -12,6 +12,7 @@ from fakelowp.arithmetic.devices import nnpi, torch_cpu, torch_cuda
 from fakelowp.arithmetic.devices.evidence import BY_OPERATOR, Evidence
 from fakelowp.arithmetic.devices.matrix_units import DEVICES, device_units, scaled_units
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, TF32
+from fakelowp.arithmetic.functions import Functions
 from fakelowp.arithmetic.orders import WITHOUT_DRIFT
 from fakelowp.arithmetic.profile_files import read_profile
 from fakelowp.arithmetic.profiles import Dtypes, Profile
@@ -161,6 +162,13 @@ def in_float32(profile: Profile) -> Profile:
     return _float32(profile.dtypes, profile.legacy)
 
 
+def for_shapes(profile: Profile) -> Profile:
+    """For what is computed from shapes alone, such as a rotary embedding's sines. A device that
+    runs a model as declared computes that with its own functions."""
+    functions = profile.functions if profile.dtypes == "declared" else ()
+    return _float32(profile.dtypes, profile.legacy, functions)
+
+
 @cache
-def _float32(dtypes: Dtypes, legacy: bool) -> Profile:
-    return replace(PROFILES["fp32"], dtypes=dtypes, legacy=legacy)
+def _float32(dtypes: Dtypes, legacy: bool, functions: Functions = ()) -> Profile:
+    return replace(PROFILES["fp32"], dtypes=dtypes, legacy=legacy, functions=functions)

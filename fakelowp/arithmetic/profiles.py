@@ -10,7 +10,7 @@ A rule that asks for a dtype waits for the third step, and one with sizes until 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import dropwhile
 from typing import Any, Literal, get_args
@@ -27,10 +27,8 @@ from fakelowp.arithmetic.fields import (
     settle,
 )
 from fakelowp.arithmetic.formats import (
-    BF16,
     DTYPE_FORMATS,
     FORMATS,
-    FP16,
     FP32,
     TF32,
     Format,
@@ -43,37 +41,25 @@ from fakelowp.arithmetic.numerics import (
     Bias,
     Divide,
     Numerics,
-    ResultRule,
     Variance,
-    conversion,
 )
 from fakelowp.arithmetic.orders import (
     SEQUENTIAL,
-    WITHOUT_DRIFT,
-    Blocks,
     Order,
-    Parts,
-    chain_length,
     chains_of_terms,
     check_order,
 )
 from fakelowp.arithmetic.quantization.methods import Method, method_for
 from fakelowp.arithmetic.quantization.recipes import NO_RECIPE, Recipe, RecipeLike, get_recipe
-from fakelowp.arithmetic.rules import SPLIT_FIELDS, Rule, combined_changes
+from fakelowp.arithmetic.resolution import changed_by, numerics_of
+from fakelowp.arithmetic.rules import Rule
 from fakelowp.arithmetic.selectors import NodeLabels, Phase, Select, Selectors, Sizes, get_selects
-from fakelowp.arithmetic.units import BlockUnit, Chain, IntegerUnit, Unit, check_unit, scale_of
+from fakelowp.arithmetic.units import IntegerUnit, Unit, check_unit, scale_of
 
 Dtypes = Literal["auto", "declared", "storage"]
 Tf32Rounding = Literal["nearest_even", "nearest_away", "toward_zero"]
 
 _UNLABELLED = NodeLabels()
-# What a `plain` rule gives its default again.
-_PARTICULAR = (
-    *SPLIT_FIELDS, "bias", "load_rounding", "load_flush", "store_rounding", "store_flush",
-    "products", "functions", "divide", "variance", "attention", "operators", "fusions",
-    "recipe",
-    "integer_unit",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -220,7 +206,7 @@ class Profile:
             raise TypeError(f"rules must be a list of fl.Rule, not {rules!r}")
         settle(self, "rules", tuple(rules))
         for rule in {repr(rule.changes): rule for rule in rules}.values():
-            self._changed_by([rule])
+            changed_by(self, [rule])
 
     def with_rules(self, *rules: Rule) -> "Profile":
         """The same profile, with these rules after its own."""
@@ -288,7 +274,7 @@ class Profile:
         chosen = tuple(i for i, rule in enumerate(self.rules) if rule.where.matches(node))
         if chosen not in self._by_rules:
             rules = [self.rules[i] for i in chosen]
-            settled = self._changed_by([rule for rule in rules if not rule.where.waits])
+            settled = changed_by(self, [rule for rule in rules if not rule.where.waits])
             # Those that follow a waiting rule apply again after it, so that the last still wins.
             waiting = dropwhile(lambda rule: not rule.where.waits, rules)
             self._by_rules[chosen] = settled.with_rules(
@@ -303,30 +289,6 @@ class Profile:
     @cached_property
     def _by_rules(self) -> dict[tuple[int, ...], "Profile"]:
         return {}
-
-    def _changed_by(self, rules: Sequence[Rule]) -> "Profile":
-        changes = combined_changes(rules)
-        storage, unit = changes.get("storage"), changes.get("unit")
-        implied: dict[str, Any] = {"rules": ()}
-        if changes.pop("plain", False):
-            implied |= {f.name: f.default for f in fields(self) if f.name in _PARTICULAR}
-            implied["sums"] = WITHOUT_DRIFT if chain_length(self.sums) is None else self.sums
-        elif "functions" in changes:
-            changes["functions"] = dict(self.functions) | changes["functions"]
-        if storage and storage != self.storage:
-            implied |= {"fusions": ()}
-        if storage:
-            implied |= {"dtypes": "storage", "unit": self._unit_for(storage, tf32=False)}
-        if storage == FP32:
-            implied |= {"saturate": False}
-        if unit:
-            units = {format: own for format, own in self.units if format == TF32}
-            implied |= {"units": units | dict.fromkeys([FP32, FP16, BF16], unit), "tf32": False}
-        try:
-            return replace(self, **implied | changes)
-        except (ValueError, TypeError) as error:
-            names = " with ".join(repr(str(rule)) for rule in rules)
-            raise type(error)(f"the rule {names}: {error}") from None
 
     def resolve(
         self, node: NodeLabels = _UNLABELLED, dtypes: Sequence[np.dtype[Any]] = ()
@@ -347,8 +309,8 @@ class Profile:
             i for i, rule in enumerate(self.rules) if rule.where.matches_operands(first, sizes)
         )
         if (chosen, formats) not in self._by_operands:
-            changed = self._changed_by([self.rules[i] for i in chosen]) if chosen else self
-            self._by_operands[chosen, formats] = changed._numerics(formats)
+            changed = changed_by(self, [self.rules[i] for i in chosen]) if chosen else self
+            self._by_operands[chosen, formats] = numerics_of(changed, formats)
         return self._by_operands[chosen, formats]
 
     @cached_property
@@ -359,70 +321,6 @@ class Profile:
     def _by_dtypes(self) -> dict[tuple[np.dtype[Any], ...], Numerics]:
         return {}
 
-    def _numerics(self, formats: Sequence[Format]) -> Numerics:
-        results: ResultRule
-        if self.dtypes == "declared":
-            # Inputs of several dtypes are all exact in float32, and the result's dtype rounds it.
-            storage = formats[0] if len(set(formats)) == 1 else FP32
-            results, unit = "declared", self._unit_for_pair(*[*formats, *formats, FP32, FP32][:2])
-        else:
-            storage = self.storage
-            results = "widened" if self.widens else "stored"
-            unit = self._unit_for(FP32, tf32=True) if self.tf32 and storage == FP32 else self.unit
-
-        def saturates(format: Format) -> bool:
-            return self.saturate and (format != FP32 or results != "declared")
-
-        def operand(format: Format) -> Conversion:
-            rounding = self.tf32_rounding if unit.input == TF32 else self.load_rounding
-            saturate = saturates(format) or format.bits <= 8
-            return conversion(format, saturate, rounding, self.load_flush)
-
-        return Numerics(
-            load=conversion(storage, saturates(storage), self.load_rounding, self.load_flush),
-            storage=conversion(storage, saturates(storage), self.store_rounding, self.store_flush),
-            store_rounding=self.store_rounding,
-            store_flush=self.store_flush,
-            results=results,
-            saturate_results=self.saturate and results == "declared",
-            unit=unit,
-            operands=(operand(unit.inputs[0]), operand(unit.inputs[1])),
-            integer_unit=self.integer_unit,
-            saturate_constants=self.saturate_constants,
-            bias=self.bias,
-            sums=self.sums,
-            products=self._order_of_k(unit),
-            functions=self.functions,
-            divide=self.divide,
-            variance=self.variance,
-            attention=self.attention,
-            operators=self.operators,
-            legacy=self.legacy,
-            quantized=self.method_of(self.recipe) if self.recipe else None,
-        )
-
-    def _order_of_k(self, unit: Unit) -> Order | None:
-        order = self.products
-        if self.promotion_interval:
-            order = Blocks(self.promotion_interval, start_joins="first")
-        if self.split_k > 1:
-            tile = self.split_k_tile or unit.block
-            order = Parts(self.split_k, tile=tile, each=order, start_joins="first")
-        return None if order == SEQUENTIAL else order
-
-    def _unit_for(self, format: Format, tf32: bool) -> Unit:
-        if tf32 and format == FP32:
-            return dict(self.units)[TF32]
-        return self.unit if format == self.storage else dict(self.units).get(format, Chain(format))
-
-    def _unit_for_pair(self, a: Format, b: Format) -> Unit:
-        unit = self._unit_for(a, self.tf32)
-        if a == b:
-            return unit
-        if max(a.bits, b.bits) <= 8 and isinstance(unit, BlockUnit) and b in dict(self.units):
-            return replace(unit, input_b=b)
-        return self._unit_for(FP32, self.tf32)
-
     @property
     def rounds_float32(self) -> bool:
         """Whether tensors that are declared float32 are rounded to something narrower."""
@@ -431,8 +329,7 @@ class Profile:
     @property
     def selects_weights(self) -> bool:
         """Whether it has to know which operand of a product is a weight."""
-        has_recipe = self.recipe is not None or any(rule.recipe for rule in self.rules)
-        return has_recipe or any(rule.where.weight is not None for rule in self.rules)
+        return bool(self._recipes) or any(rule.where.weight is not None for rule in self.rules)
 
     @cached_property
     def _recipes(self) -> list[Recipe]:

@@ -26,13 +26,9 @@ from fakelowp.ops.api.mma import mma
 from fakelowp.ops.api.scaling import Scaled, fake_quantize, quantize_blocks, quantize_tensor
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import (
-    FusedNode,
-    function,
-    fusion,
-    implementation,
-    require_storage,
-)
+from fakelowp.ops.core.implementations.functions import function
+from fakelowp.ops.core.implementations.fusions import FusedNode, fusion
+from fakelowp.ops.core.implementations.operators import implementation, require_storage
 
 __all__ = [
     "Context",

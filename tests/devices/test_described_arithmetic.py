@@ -309,3 +309,9 @@ def test_a_rule_selects_by_layout():
 def test_keep_fp32_drops_the_devices_functions():
     profile = replace(FP16, functions={"exp": fl.Steps(["x"])}, store_rounding="down")
     assert node("y = Exp(x)", profile.keeping_fp32("Exp"), x=f32(1)) == np.float32(np.e)
+
+
+def test_what_comes_from_shapes_takes_the_functions_of_a_device_that_runs_as_declared():
+    text, own = "n = Shape(x) p = Cast<to = 1>(n) y = Sin(p)", {"sin": fl.Steps(["2 * x"])}
+    assert node(text, replace(IEEE, functions=own), x=normal(3)) == 6
+    assert node(text, replace(FP16, functions=own), x=normal(3)) == np.float32(np.sin(3))

@@ -13,7 +13,7 @@ from onnx.helper import make_node
 from fakelowp import get_profile
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.ops.core.catalog import OPERATORS
-from fakelowp.ops.core.implementations import find_implementation
+from fakelowp.ops.core.implementations.operators import find_implementation
 from fakelowp.testing import Golden
 from fakelowp.testing.generate.cases import cases_of
 from fakelowp.testing.generate.cases.case import Case

@@ -18,7 +18,7 @@ from fakelowp.errors import NodeError
 from fakelowp.graph.nodes import constant_of, name_of
 from fakelowp.kernels import native
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.ops.core.implementations import find_implementation
+from fakelowp.ops.core.implementations.operators import find_implementation
 
 
 class ErrorInjector:

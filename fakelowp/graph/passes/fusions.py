@@ -9,7 +9,7 @@ from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.nodes import attributes_of, constant_of, operator_of
 from fakelowp.graph.passes.rounding_marks import unrounded_of
 from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE
-from fakelowp.ops.core.implementations import FusedNode, Fusion, registered_fusion
+from fakelowp.ops.core.implementations.fusions import FusedNode, Fusion, registered_fusion
 
 
 class Fused(NamedTuple):

@@ -24,7 +24,7 @@ from fakelowp.graph.nodes import declares_16_bits, is_16_bits, moves_data, opera
 from fakelowp.graph.passes.exactness import mark_exact_nodes
 from fakelowp.graph.passes.selection import labels_of, profile_for, selected, unmatched
 from fakelowp.graph.passes.weights import mark_weights
-from fakelowp.ops.core.implementations import check_names
+from fakelowp.ops.core.implementations.checks import check_names
 
 _BLOCKED = "it is in block_list"
 _KEPT = "it is in keep_fp32"

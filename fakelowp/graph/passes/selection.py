@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from fakelowp._messages import unknown
-from fakelowp.arithmetic.catalog import in_float32
+from fakelowp.arithmetic.catalog import for_shapes
 from fakelowp.arithmetic.formats import get_format
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.rules import Rule
@@ -104,7 +104,7 @@ def _strides_from(text: str) -> tuple[tuple[int, ...], ...]:
 def profile_for(node: ir.Node, profile: Profile) -> Profile:
     """With the rules applied. What is computed from shapes alone is not rounded."""
     if is_shape_arithmetic(node):
-        return in_float32(profile)
+        return for_shapes(profile)
     return profile.for_node(labels_of(node)) if profile.rules or profile.recipe else profile
 
 

@@ -23,7 +23,8 @@ from fakelowp.ops.api.arrays import (
 )
 from fakelowp.ops.api.gradients import as_product, note_written, straight_through, tracks_gradient
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.implementations import check_names, find_implementation
+from fakelowp.ops.core.implementations.checks import check_names
+from fakelowp.ops.core.implementations.operators import find_implementation
 from fakelowp.ops.core.quantization.operands import fake_quantize
 
 _MATMULS = {

@@ -16,7 +16,7 @@ from fakelowp.kernels.protocol import Pooling
 from fakelowp.ops.api.arrays import like, to_declared, to_floats, to_numpy
 from fakelowp.ops.core.checks import checked_affine
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.implementations import implements
+from fakelowp.ops.core.implementations.operators import implements
 from fakelowp.ops.custom import embedding
 
 _NO_CALL = AtenCall()

@@ -14,7 +14,7 @@ from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.context import Context, as_array
-from fakelowp.ops.core.implementations import (
+from fakelowp.ops.core.implementations.operators import (
     OTHER_OPERATORS,
     find_implementation,
     implementation_of,

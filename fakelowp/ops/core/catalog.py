@@ -11,7 +11,7 @@ from fakelowp.arithmetic.selectors import WEIGHT_SIDES, NodeLabels, layout_of
 from fakelowp.kernels.protocol import Kernels, Packed
 from fakelowp.ops import standard  # noqa: F401
 from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, Binding, Unrounded
-from fakelowp.ops.core.implementations import check_names
+from fakelowp.ops.core.implementations.checks import check_names
 from fakelowp.ops.core.registry import DOMAINS, REGISTERED, Attributes, Operator
 from fakelowp.ops.custom import low_bit_weights, operators, scaled_product  # noqa: F401
 

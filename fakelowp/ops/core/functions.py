@@ -12,7 +12,7 @@ from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.functions import Function, Steps, Table
 from fakelowp.arithmetic.steps import CONSTANTS, rounding_in
-from fakelowp.ops.core.implementations import registered_function
+from fakelowp.ops.core.implementations.functions import registered_function
 
 if TYPE_CHECKING:
     from fakelowp.ops.core.context import Context

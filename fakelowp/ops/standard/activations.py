@@ -12,7 +12,7 @@ from fakelowp.arithmetic.orders import chain_length
 from fakelowp.ops.core.checks import check_float, check_same_dtype, trailing_axes
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import find_implementation
+from fakelowp.ops.core.implementations.operators import find_implementation
 from fakelowp.ops.core.registry import REGISTERED, operator
 
 

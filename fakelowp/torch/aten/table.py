@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from fakelowp.graph.builders import Builder, Spec, Symbol, Value
-from fakelowp.ops.core.implementations import find_implementation
+from fakelowp.ops.core.implementations.operators import find_implementation
 from fakelowp.torch._private import OpOverload, schema
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -16,7 +16,7 @@ from fakelowp.errors import (
     UnmatchedRuleWarning,
     Unsupported,
 )
-from fakelowp.ops.core.implementations import check_names
+from fakelowp.ops.core.implementations.checks import check_names
 from fakelowp.ops.core.training import TrainingState, checked_state
 
 

@@ -13,7 +13,7 @@ from fakelowp.arithmetic.units import Chain
 from fakelowp.kernels.protocol import Packed, Pooling
 from fakelowp.ops.core.checks import check_float
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.implementations import implementation
+from fakelowp.ops.core.implementations.operators import implementation
 from fakelowp.ops.custom.embedding import Mode, pool
 from fakelowp.ops.standard.products import matmul
 

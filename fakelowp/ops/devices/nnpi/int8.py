@@ -8,7 +8,8 @@ from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import TO_FP16, Conversion
 from fakelowp.ops.core.checks import check_float, dtype_of
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.implementations import FusedNode, fusion, implementation
+from fakelowp.ops.core.implementations.fusions import FusedNode, fusion
+from fakelowp.ops.core.implementations.operators import implementation
 from fakelowp.ops.custom.operators import UINT8, integer_bias, integer_sums
 from fakelowp.ops.devices.nnpi.rounding import multiply_add
 from fakelowp.ops.standard import quantization

@@ -12,7 +12,7 @@ from fakelowp.arithmetic.orders import Lanes, Neighbours
 from fakelowp.ops.core.checks import check_float, checked_affine, per_channel, trailing_axes
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term, evaluate_function
-from fakelowp.ops.core.implementations import implementation
+from fakelowp.ops.core.implementations.operators import implementation
 from fakelowp.ops.devices.nnpi.rounding import may_lose_addend, multiply_add
 from fakelowp.ops.standard import normalization
 

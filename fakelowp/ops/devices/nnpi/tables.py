@@ -18,7 +18,7 @@ from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.checks import check_float
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term, evaluate_function
-from fakelowp.ops.core.implementations import implementation
+from fakelowp.ops.core.implementations.operators import implementation
 from fakelowp.ops.devices.nnpi.rounding import multiply_add
 
 # The tanh table is indexed by the encoding of an fp16 magnitude.

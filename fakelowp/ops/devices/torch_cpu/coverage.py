@@ -15,7 +15,7 @@ from fakelowp.arithmetic.devices.torch_cpu import LANES, NAME
 from fakelowp.arithmetic.formats import BF16, DTYPE_FORMATS, FP16, FP32, Format, is_float
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import OTHER_OPERATORS, implementation
+from fakelowp.ops.core.implementations.operators import OTHER_OPERATORS, implementation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

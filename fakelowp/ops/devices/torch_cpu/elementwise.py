@@ -13,7 +13,7 @@ from fakelowp.arithmetic.formats import BF16, FP16, FP32
 from fakelowp.arithmetic.steps import FunctionName
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import implementation
+from fakelowp.ops.core.implementations.operators import implementation
 from fakelowp.ops.devices.torch_cpu.coverage import (
     THROUGH_MKL,
     aten_name,

@@ -14,7 +14,7 @@ from fakelowp.arithmetic.devices.torch_cpu import NAME
 from fakelowp.arithmetic.formats import HALF_DTYPE_OF, Format
 from fakelowp.arithmetic.functions import CODES
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import function
+from fakelowp.ops.core.implementations.functions import function
 
 _LOG2_E = 1.4426950408889634
 

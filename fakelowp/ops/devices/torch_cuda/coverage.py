@@ -12,7 +12,7 @@ from fakelowp.arithmetic.devices.torch_cuda import TORCH_GPUS
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.implementations import OTHER_OPERATORS, implementation
+from fakelowp.ops.core.implementations.operators import OTHER_OPERATORS, implementation
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

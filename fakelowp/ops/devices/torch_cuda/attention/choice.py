@@ -8,7 +8,7 @@ from fakelowp._types import Array
 from fakelowp.arithmetic.devices.torch_cuda import TORCH_GPUS, Gpu
 from fakelowp.arithmetic.formats import BF16, FP16
 from fakelowp.ops.core.context import Context
-from fakelowp.ops.core.implementations import implementation
+from fakelowp.ops.core.implementations.operators import implementation
 from fakelowp.ops.devices.torch_cuda.attention import efficient, flash
 from fakelowp.ops.standard.products.attention import as_described
 from fakelowp.ops.standard.products.attention_inputs import Heads, attend

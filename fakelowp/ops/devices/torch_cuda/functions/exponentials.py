@@ -3,7 +3,7 @@
 import math
 
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import function
+from fakelowp.ops.core.implementations.functions import function
 from fakelowp.ops.devices.torch_cuda.functions.pieces import (
     LOG2_E,
     SMALLEST_NORMAL,

@@ -5,7 +5,7 @@ import math
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP32
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import function
+from fakelowp.ops.core.implementations.functions import function
 from fakelowp.ops.devices.torch_cuda.functions.pieces import (
     LN_2,
     LOG2_E,

@@ -11,7 +11,7 @@ import numpy as np
 
 from fakelowp._types import Floats
 from fakelowp.ops.core.formulas import Term
-from fakelowp.ops.core.implementations import function
+from fakelowp.ops.core.implementations.functions import function
 from fakelowp.ops.devices.torch_cuda.functions.pieces import (
     all_from_bits,
     from_bits,
