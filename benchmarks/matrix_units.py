@@ -80,11 +80,22 @@ def races() -> Iterator[Race]:
             )
             details = row.variant, scale and f"{scale} per {block}"
             name = ", ".join([f"{arch} {format} to {row.output}", *filter(None, details)])
-            yield Race(name, partial(fl.mma, a, b, c, unit, **scales), *peer, TARGETS.get(name, 40))
+            yield Race(
+                name,
+                partial(fl.mma, a, b, c, unit, **scales),
+                *peer,
+                TARGETS.get(name, 6 if scale else 40),
+            )
 
     codes = np.random.default_rng(0).integers(0, 256, a.shape, np.uint8)
     saturating = partial(native.integer_dot, codes, codes.view(np.int8), "saturating_pairs")
     yield Race("x86 uint8 by int8, saturating pairs", saturating, *peer)
+    signed = codes.view(np.int8)
+    yield Race("uint8 by int8, exact", partial(native.integer_dot, codes, signed), *peer, 1)
+    floats = signed.astype(np.float32)
+    yield Race(
+        "int8 held as floats", partial(fl.mma, floats, floats, None, fl.IntegerSum()), *peer, 1
+    )
 
     few = np.random.default_rng(0).random(a.shape)
     for format, tiny in ("fp16", 2.0**-17), ("bf16", 2.0**-129):

@@ -52,6 +52,7 @@ enum class Family {
   fused_pairs,
   saturating_pairs,
   phased,
+  integer,
 };
 constexpr int kLongestBlock = 64;
 

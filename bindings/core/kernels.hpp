@@ -13,6 +13,8 @@
 namespace fakelowp {
 
 struct Kernels;
+struct ExtremaCall;  // These two are in quantization.hpp.
+struct QuantizeCall;
 
 struct RoundCall {
   const void* x;
@@ -33,6 +35,7 @@ struct Packed {
   Encoding encoding;  // The narrowest that holds the rounded values.
   Buffer panels;
   bool moderate = false;  // No value is a float32 subnormal, non-finite, or 2^32 and beyond.
+  bool integers = false;  // Every value is one that the integer unit takes.
 };
 
 struct DotCall {
@@ -63,6 +66,25 @@ struct DotCall {
   // It takes each block of results while that is in cache. `out` may then stay unwritten.
   const Evaluator* epilogue = nullptr;
   void* const* epilogue_data = nullptr;
+  bool shares_scale_b = false;  // `scale_b` has no batch axis.
+};
+
+// A matrix of 8-bit integers.
+struct Bytes {
+  const std::uint8_t* data;
+  Index row_stride;
+  Index column_stride;
+  bool is_signed;
+};
+
+struct IntegerDotCall {
+  Bytes a;
+  Bytes b;
+  std::int64_t* out;
+  Walk batch;
+  Index rows;
+  Index depth;
+  Index columns;
 };
 
 struct LinesCall {
@@ -102,6 +124,9 @@ struct Kernels {
   void (*reduce)(Reduction, const LinesCall&);
   bool (*pool_rows)(const EmbeddingCall&);
   Distance (*distance)(const float* found, const float* wanted, Index size);
+  void (*integer_dot)(const IntegerDotCall&);
+  void (*block_extrema)(const ExtremaCall&);
+  void (*quantize)(const QuantizeCall&);
 };
 
 // The instruction sets that this CPU runs, best last.

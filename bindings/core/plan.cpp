@@ -83,6 +83,12 @@ void copy_all(const char* source, char* target, const Walk& walk) {
   });
 }
 
+BlockedArray blocked(const View& x, const Narrowing& read) {
+  require(x.shape.size() == 4 && is_contiguous(x) && x.element && x.element != Element::boolean,
+          "blocks are contiguous floats with four axes");
+  return {nullptr, *x.element, x.shape[0], x.shape[1], x.shape[2], x.shape[3], read};
+}
+
 }  // namespace
 
 Plan::Address Plan::use(const View& view, bool is_written) {
@@ -98,6 +104,18 @@ Plan::Address Plan::use(const View& view, bool is_written) {
   Reach& reach = reaches_[view.slot];
   reach = {std::min(reach.begin, begin), std::max(reach.end, end), reach.is_written || is_written};
   return {view.slot, view.offset};
+}
+
+std::optional<Plan::Address> Plan::use_floats(const std::optional<View>& view, const Shape& shape,
+                                              bool is_written) {
+  if (!view) return std::nullopt;
+  require(view->shape == shape && view->element == Element::float32 && is_contiguous(*view),
+          "an array is not contiguous float32 of the right shape");
+  return use(*view, is_written);
+}
+
+float* Plan::floats_at(const std::optional<Address>& address, char* const* slots) {
+  return address ? reinterpret_cast<float*>(address->in(slots)) : nullptr;
 }
 
 std::vector<void*> Plan::Bound::data(char* const* slots) const {
@@ -147,8 +165,8 @@ void Plan::add(const Product& product) {
               is_contiguous(out),
           "a product takes floats, and gives contiguous float32");
   const MatrixUnit* const blocks = std::get_if<MatrixUnit>(&product.unit);
-  require(!blocks || (blocks->block > 0 && blocks->block <= kLongestBlock && !blocks->scale_block),
-          "a plan's unit has a short block and no scales");
+  require(!blocks || (blocks->block > 0 && blocks->block <= kLongestBlock),
+          "the block is too long");
 
   Shape b_matrix{extent_from_end(b, 2), extent_from_end(b, 1)};
   if (product.packed) b_matrix = {product.packed->depth, product.packed->columns};
@@ -188,6 +206,18 @@ void Plan::add(const Product& product) {
   call.sum_steps = product.sum_steps.get();
   require(!call.sum_steps || call.sum_steps->length == call.depth, "the steps are for another k");
 
+  std::optional<Address> scale_a, scale_b;
+  if (blocks && blocks->scale_block) {
+    require(!call.sum_steps, "a scaled unit takes k in one walk");
+    call.runs = ceil_div(call.depth, blocks->scale_block);
+    call.shares_scale_b = product.scale_b && product.scale_b->shape.size() == 2;
+    require(product.scale_a && product.scale_b, "a scaled unit needs scales");
+    Shape left = out.shape, right = call.shares_scale_b ? b_matrix : out.shape;
+    left.back() = right.end()[-2] = call.runs;
+    scale_a = use_floats(product.scale_a, left, false);
+    scale_b = use_floats(product.scale_b, right, false);
+  }
+
   Bound epilogue;
   if (product.epilogue) {
     const std::vector<View>& inputs = product.epilogue->inputs;
@@ -198,14 +228,16 @@ void Plan::add(const Product& product) {
   }
   // Packed weights are laid out for the instruction set that packed them.
   const Kernels& kernels = product.packed ? *product.packed->kernels : kernels_;
-  steps_.push_back([call, epilogue, &kernels, packed = product.packed, a = use(a, false),
-                    b = use(b, false), out = use(out, true), row_offsets = product.row_offsets,
-                    column_offsets = product.column_offsets,
+  steps_.push_back([call, epilogue, scale_a, scale_b, &kernels, packed = product.packed,
+                    a = use(a, false), b = use(b, false), out = use(out, true),
+                    row_offsets = product.row_offsets, column_offsets = product.column_offsets,
                     sum_steps = product.sum_steps](auto slots) {
     DotCall now = call;
     now.a.data = reinterpret_cast<const float*>(a.in(slots));
     now.b.data = reinterpret_cast<const float*>(b.in(slots));
     now.out = reinterpret_cast<float*>(out.in(slots));
+    now.scale_a = floats_at(scale_a, slots);
+    now.scale_b = floats_at(scale_b, slots);
     if (row_offsets && column_offsets) {
       now.is_gathered = true;
       now.b_row_offsets = row_offsets->data();
@@ -241,6 +273,39 @@ void Plan::add_reduction(Reduction op, const View& x, const View& out, Narrowing
   steps_.push_back([=, this, x = use(x, false), out = use(out, true)](auto slots) {
     kernels_.reduce(op, {reinterpret_cast<const float*>(x.in(slots)),
                          reinterpret_cast<float*>(out.in(slots)), lines, read, write});
+  });
+}
+
+void Plan::add_extrema(const View& x, Narrowing read, const std::optional<View>& magnitude,
+                       const std::optional<View>& low, const std::optional<View>& high) {
+  const BlockedArray blocks = blocked(x, read);
+  const Shape each{blocks.bands, blocks.count};
+  steps_.push_back([this, blocks, x = use(x, false), magnitude = use_floats(magnitude, each, true),
+                    low = use_floats(low, each, true),
+                    high = use_floats(high, each, true)](auto slots) {
+    ExtremaCall call{blocks, floats_at(magnitude, slots), floats_at(low, slots),
+                     floats_at(high, slots)};
+    call.x.data = x.in(slots);
+    kernels_.block_extrema(call);
+  });
+}
+
+void Plan::add_quantization(const View& x, Narrowing read, const Quantizer& how, const View& factor,
+                            const std::optional<View>& zero, const std::optional<View>& scale,
+                            const View& out) {
+  const BlockedArray blocks = blocked(x, read);
+  const Shape each{blocks.bands, blocks.count};
+  steps_.push_back([this, blocks, how, out = use_floats(out, x.shape, true), x = use(x, false),
+                    factor = use_floats(factor, each, false), zero = use_floats(zero, each, false),
+                    scale = use_floats(scale, each, false)](auto slots) {
+    QuantizeCall call{blocks,
+                      how,
+                      floats_at(factor, slots),
+                      floats_at(zero, slots),
+                      floats_at(scale, slots),
+                      floats_at(out, slots)};
+    call.x.data = x.in(slots);
+    kernels_.quantize(call);
   });
 }
 

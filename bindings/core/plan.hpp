@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/kernels.hpp"
+#include "core/quantization.hpp"
 
 namespace fakelowp {
 
@@ -44,6 +45,9 @@ struct Product {
   // Its first input is `out`, which then need not be written.
   std::optional<Application> epilogue;
   std::shared_ptr<const SumSteps> sum_steps = nullptr;
+  // A scaled unit's, contiguous: [..., rows, runs], and [..., runs, columns] or [runs, columns].
+  std::optional<View> scale_a = std::nullopt;
+  std::optional<View> scale_b = std::nullopt;
 };
 
 class Plan {
@@ -59,6 +63,12 @@ class Plan {
   void add(const Product& product);
   void add_copy(const View& from, const View& to);
   void add_reduction(Reduction op, const View& x, const View& out, Narrowing read, Narrowing write);
+  // `x` is a BlockedArray.
+  void add_extrema(const View& x, Narrowing read, const std::optional<View>& magnitude,
+                   const std::optional<View>& low, const std::optional<View>& high);
+  void add_quantization(const View& x, Narrowing read, const Quantizer& how, const View& factor,
+                        const std::optional<View>& zero, const std::optional<View>& scale,
+                        const View& out);
 
   const std::vector<Reach>& reaches() const { return reaches_; }
   void run(char* const* slots) const;
@@ -77,6 +87,9 @@ class Plan {
   };
 
   Address use(const View& view, bool is_written);
+  std::optional<Address> use_floats(const std::optional<View>& view,
+                                    const std::vector<Index>& shape, bool is_written);
+  static float* floats_at(const std::optional<Address>& address, char* const* slots);
   Bound bind(const Application& application, const std::vector<Index>& shape, bool is_epilogue);
 
   const Kernels& kernels_ = active_kernels();

@@ -14,5 +14,8 @@ std::unique_ptr<Evaluator> prepare(const Evaluation&);
 void reduce(Reduction, const LinesCall&);
 bool pool_rows(const EmbeddingCall&);
 Distance distance(const float* found, const float* wanted, Index size);
+void integer_dot(const IntegerDotCall&);
+void block_extrema(const ExtremaCall&);
+void quantize(const QuantizeCall&);
 
 }  // namespace fakelowp::FAKELOWP_ISA

@@ -3,6 +3,7 @@
 #include "core/threads.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/entry_points.hpp"
+#include "kernels/integers.hpp"
 #include "kernels/packed.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
@@ -150,7 +151,8 @@ class Task {
     block.first_column = columns_.begin;
     block.columns = columns_.size();
     if (call.scale_b) {
-      const Index corner = item_ * call.runs * call.columns + columns_.begin;
+      const Index item = call.shares_scale_b ? 0 : item_;
+      const Index corner = item * call.runs * call.columns + columns_.begin;
       block.scale_b = {call.scale_b + corner, call.columns, 1};
     }
     for (Index k = ks.begin; k == ks.begin || k < ks.end; k += k_step) {
@@ -231,9 +233,10 @@ void Block::store_tile(const F32* sums, int tile_rows, int vectors) const {
 }
 
 void dot(const DotCall& call) {
-  const Advance advance = choose(call);
   const Index items = call.batch.size();
   if (items == 0 || call.rows == 0 || call.columns == 0) return;
+  if (is_integer_sum(call)) return integer_sum_dot(call);
+  const Advance advance = choose(call);
   if (!call.sum_steps && is_depthwise(call)) return depthwise_dot(call);
   if (call.sum_steps ? is_ordered_chain(call) : is_thin(call)) {
     call.sum_steps ? ordered_chain_dot(call) : thin_dot(call);

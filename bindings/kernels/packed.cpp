@@ -5,6 +5,7 @@
 #include "core/threads.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/entry_points.hpp"
+#include "kernels/integers.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 namespace {
@@ -34,6 +35,12 @@ bool are_moderate(const float* values, Index count) {
   return !any(extreme);
 }
 
+bool are_small_integers(const float* values, Index count) {
+  I32 others{};
+  for (Index i = 0; i < count; i += kLanes) others |= ~is_small_integer(load(values + i));
+  return !any(others);
+}
+
 }  // namespace
 
 Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
@@ -43,7 +50,7 @@ Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
   const Index size = width * depth;
   Packed packed{&kKernels, depth, columns, encoding,
                 Buffer(size * (encoding == Encoding::float32 ? 4 : 2))};
-  std::atomic<bool> moderate = true;
+  std::atomic<bool> moderate = true, integers = true;
   parallel_ranges(columns, kBlockColumns, [&](Index begin, Index end) {
     constexpr Index kRows = 64, kPanelSize = kRows * kPanelColumns;
     const Scratch scratch(sizeof(float) * kRows * kBlockColumns);
@@ -59,10 +66,12 @@ Packed pack(Matrix b, Index depth, Index columns, const Narrowing& read) {
         encode(panel, rows * kPanelColumns, encoding, packed.panels,
                column * depth + k * kPanelColumns);
         if (!are_moderate(panel, rows * kPanelColumns)) moderate = false;
+        if (integers && !are_small_integers(panel, rows * kPanelColumns)) integers = false;
       }
     }
   });
   packed.moderate = moderate;
+  packed.integers = integers;
   return packed;
 }
 

@@ -59,8 +59,9 @@ Index broadcast_stride(const Array& array, std::size_t axis, Index extent) {
 }
 
 // Broadcasts a and b over all but the last `skipped` axes of out.
-inline Walk walk_over(const Output<float>& out, const Strided<float>& a, const Strided<float>& b,
-                      std::size_t skipped = 0) {
+template <class Result, class Operand>
+Walk walk_over(const Output<Result>& out, const Operand& a, const Operand& b,
+               std::size_t skipped = 0) {
   require(a.ndim() <= out.ndim() && b.ndim() <= out.ndim() && out.ndim() <= Walk::kMaxRank,
           "an operand has more axes than the output");
   Walk walk;

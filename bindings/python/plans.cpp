@@ -184,6 +184,9 @@ void bind_plans(nb::module_& m) {
           [](Application* self, std::shared_ptr<OwningFormula> formula, Views inputs,
              Views outputs) { new (self) Application{formula, inputs, outputs}; },
           "formula"_a, "inputs"_a, "outputs"_a);
+  nb::class_<Quantizer>(m, "Quantizer")
+      .def(nb::init<bool, Narrowing, std::optional<Narrowing>, Rounding, float, float>(),
+           "divides"_a, "scaled"_a, "element"_a.none(), "mode"_a, "lowest"_a, "largest"_a);
   nb::class_<Plan>(m, "Plan")
       .def(nb::init<>())
       .def("evaluate", nb::overload_cast<const Application&>(&Plan::add), "application"_a)
@@ -192,15 +195,21 @@ void bind_plans(nb::module_& m) {
           [](Plan& plan, View a, std::optional<View> b, std::shared_ptr<Packed> packed,
              Offsets rows, Offsets columns, View out, bool accumulate, const Unit& unit, To read_a,
              To read_b, To write, std::optional<Application> epilogue,
-             std::shared_ptr<SumSteps> sum_steps) {
+             std::shared_ptr<SumSteps> sum_steps, std::optional<View> scale_a,
+             std::optional<View> scale_b) {
             plan.add(Product{a, b, packed, copy_of(rows), copy_of(columns), out, accumulate, unit,
-                             read_a, read_b, write, epilogue, sum_steps});
+                             read_a, read_b, write, epilogue, sum_steps, scale_a, scale_b});
           },
           "a"_a, "b"_a.none(), "packed"_a.none(), array("row_offsets").none(),
           array("column_offsets").none(), "out"_a, "accumulate"_a, "unit"_a, "read_a"_a, "read_b"_a,
-          "write"_a, "epilogue"_a.none(), "sum_steps"_a.none())
+          "write"_a, "epilogue"_a.none(), "sum_steps"_a.none(), "scale_a"_a.none(),
+          "scale_b"_a.none())
       .def("copy", &Plan::add_copy, "source"_a, "target"_a)
       .def("reduce", &Plan::add_reduction, "op"_a, "x"_a, "out"_a, "read"_a, "write"_a)
+      .def("block_extrema", &Plan::add_extrema, "x"_a, "read"_a, "amax"_a.none() = nb::none(),
+           "low"_a.none() = nb::none(), "high"_a.none() = nb::none())
+      .def("quantize", &Plan::add_quantization, "x"_a, "read"_a, "how"_a, "factor"_a,
+           "zero"_a.none(), "scale"_a.none(), "out"_a)
       .def("run", run, "arrays"_a, nb::sig("def run(self, arrays: list[object]) -> None"));
 }
 

@@ -260,6 +260,24 @@ class PhasedSum(BlockUnit):
         return (FP32,) if self.input == FP16 else (FP32, BF16)
 
 
+@dataclass(frozen=True)
+class IntegerSum(BlockUnit):
+    """Integers from -255 to 255, held as floats, are multiplied and summed in int32, which wraps.
+
+    The sum is rounded once to float32, and c is then added. No order of k changes it. Any other
+    operand, NaN included, makes its sums NaN.
+    """
+
+    input: Format = BF16
+    _: KW_ONLY
+    block: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.inputs != (BF16, BF16) or self.block != 1 or self.flush_operands:
+            raise ValueError("an integer sum holds its operands in bf16, and has no settings")
+
+
 Unit: TypeAlias = Chain | BlockUnit
 UNIT_FAMILIES: dict[str, type[Unit]] = {
     "chain": Chain,
@@ -271,6 +289,7 @@ UNIT_FAMILIES: dict[str, type[Unit]] = {
     "odd_pairs": OddPairSum,
     "fused_pairs": FusedPairSum,
     "phased": PhasedSum,
+    "integer": IntegerSum,
 }
 FAMILY_NAMES = {family: name for name, family in UNIT_FAMILIES.items()}
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fakelowp._types import Array, Floats
-from fakelowp.arithmetic.conversions import Conversion, Rounding
+from fakelowp.arithmetic.conversions import Conversion, Mode, Rounding
+from fakelowp.arithmetic.formats import Format
 from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import IntegerUnit, Unit
 from fakelowp.kernels.formulas import Formula, Reduction
@@ -20,6 +21,22 @@ _ADDRESSABLE = 1 << 58
 Pooling = Literal[
     "float32", "table_only", "fp32_sum", "fp16_sum", "fp16_sum_inverse_scale", "fused"
 ]
+
+# Of a block: its largest magnitude, its lowest value and its highest.
+Extreme = Literal["amax", "low", "high"]
+
+
+class Quantizer(NamedTuple):
+    """A value is divided by its block's factor, or else multiplied, and rounded by `scaled`.
+
+    For a float `element` the zero point is then added, and the sum rounded. For a range of
+    integers the value is rounded, and the zero point added. Both saturate, and keep NaN.
+    """
+
+    divides: bool
+    scaled: Conversion
+    element: Format | range
+    rounding: Mode
 
 
 class Bags(NamedTuple):
@@ -102,7 +119,8 @@ class Kernels(Protocol):
         """[..., M, K] by [..., K, N]. The sums start from `c`, or from +0. The two
         matrices may be 16-bit floats too.
 
-        `scales` are for a scaled unit, and have all the batch axes of the result.
+        `scales` are for a scaled unit, which takes no `order`. They are [..., M, runs] and
+        [..., runs, N], and their batch axes broadcast to the result's.
 
         With an `order`, the unit adds each chain's terms, and begins a new block wherever k jumps.
         """
@@ -115,6 +133,22 @@ class Kernels(Protocol):
 
     def reduce(self, op: Reduction, x: Floats, read: Conversion, write: Conversion) -> Floats:
         """Folds the middle axis of [outer, length, inner] in float32, in ascending order."""
+
+    def block_extrema(self, x: Array, read: Conversion, wanted: Sequence[Extreme]) -> list[Floats]:
+        """`x` is [..., rows of a block, blocks, k of a block], and may be 16-bit floats. Results
+        have 1 for the first and the last of those. Each includes +0, and is NaN if any value is."""
+
+    def quantize(
+        self,
+        x: Array,
+        read: Conversion,
+        how: Quantizer,
+        factor: Floats,
+        zero: Floats | None = None,
+        scale: Floats | None = None,
+    ) -> Floats:
+        """The elements of blocks as in `block_extrema`, to whose results the other arrays
+        broadcast. With a `scale`, what the elements stand for: (element - zero) * scale."""
 
     def integer_dot(self, a: Array, b: Array, unit: IntegerUnit = "exact") -> NDArray[np.int64]:
         """[..., M, K] by [..., K, N] of 8-bit integers."""

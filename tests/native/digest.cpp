@@ -7,6 +7,7 @@
 #include <random>
 
 #include "core/kernels.hpp"
+#include "core/quantization.hpp"
 #include "core/threads.hpp"
 
 namespace {
@@ -36,7 +37,9 @@ class Run {
   Digests all() {
     for (const Exponents range : kRanges) {
       rounding(range), elementwise(range), chains(range), matrix_units(range), embeddings(range);
+      quantization(range);
     }
+    integers();
     return digests_;
   }
 
@@ -269,6 +272,67 @@ class Run {
           MatrixUnit{r.family, r.block, lowest, lowest, flush, flush, r.result, toward_zero, r.bits,
                      r.floor, r.lanes, r.group, r.scale_block, -127, r.phases, r.wormhole},
           r.read, r.result, range);
+    }
+  }
+
+  void quantization(Exponents range) {
+    constexpr Index kBands = 5, kHeight = 2, kCount = 7, kWidth = 19, kBlocks = kBands * kCount;
+    const Floats x = values(kBlocks * kHeight * kWidth, range), factor = values(kBlocks, kOrdinary);
+    Floats magnitude(kBlocks), low(kBlocks), high(kBlocks), out(x.size());
+    for (const Narrowing& read : {kSingle, kBfloat}) {
+      const BlockedArray blocks{x.data(), Element::float32, kBands, kHeight, kCount, kWidth, read};
+      k_.block_extrema({blocks, magnitude.data(), low.data(), high.data()});
+      note("extrema", magnitude), note("extrema", low), note("extrema", high);
+      for (const Quantizer& how : {Quantizer{true, read, kE2m1, Rounding::nearest_even, -6, 6},
+                                   Quantizer{false, read, kE5m2fnuz, Rounding::nearest_even, 0, 0},
+                                   Quantizer{true, read, {}, Rounding::nearest_even, -8, 7},
+                                   Quantizer{false, read, {}, Rounding::nearest_away, 0, 15}}) {
+        k_.quantize({blocks, how, factor.data(), nullptr, nullptr, out.data()});
+        note("quantize", out);
+        k_.quantize({blocks, how, factor.data(), factor.data(), high.data(), out.data()});
+        note("quantize", out);
+      }
+    }
+  }
+
+  void integers() {
+    constexpr Index kRows = 7, kDepth = 531, kColumns = 67;
+    std::vector<std::uint8_t> codes(kDepth * kColumns);
+    for (std::uint8_t& code : codes) code = static_cast<std::uint8_t>(random_());
+    std::vector<std::int64_t> sums(kRows * kColumns);
+    k_.integer_dot({{codes.data(), kDepth, 1, false},
+                    {codes.data(), kColumns, 1, true},
+                    sums.data(),
+                    {},
+                    kRows,
+                    kDepth,
+                    kColumns});
+    note("integer_dot", Floats(sums.begin(), sums.end()));
+
+    Floats x(codes.begin(), codes.end()), out(sums.size());
+    for (float& value : x) value -= 128;
+    x[5] = NAN;
+    const Matrix b{x.data(), kColumns, 1};
+    const Packed packed = k_.pack(b, kDepth, kColumns, kBfloat);
+    const MatrixUnit unit{Family::integer, 1, 0, 0, 0, 0, kSingle, false, 0, 0, 1, 1, 0, 0};
+    for (const Packed* weights : {&packed, static_cast<const Packed*>(nullptr)}) {
+      k_.dot({{x.data(), kDepth, 1},
+              b,
+              weights,
+              out.data(),
+              {},
+              kRows,
+              kDepth,
+              kColumns,
+              false,
+              unit,
+              kBfloat,
+              kBfloat,
+              kSingle,
+              nullptr,
+              nullptr,
+              0});
+      note("integer sum", out);
     }
   }
 

@@ -9,6 +9,7 @@ except ImportError as error:
     ) from error
 
 from fakelowp.kernels.native.kernels import (
+    block_extrema,
     distance,
     dot,
     evaluate,
@@ -17,12 +18,14 @@ from fakelowp.kernels.native.kernels import (
     num_threads,
     pack,
     pool_rows,
+    quantize,
     reduce,
     round,
     set_num_threads,
 )
 
 __all__ = [
+    "block_extrema",
     "distance",
     "dot",
     "evaluate",
@@ -31,6 +34,7 @@ __all__ = [
     "num_threads",
     "pack",
     "pool_rows",
+    "quantize",
     "reduce",
     "round",
     "set_num_threads",

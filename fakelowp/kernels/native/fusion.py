@@ -246,4 +246,5 @@ def _takes_16_bits(call: Call, buffer: Buffer) -> bool:
     is_gathered = (
         call.offsets is not None and isinstance(call.b, Traced) and call.b.buffer is buffer
     )
-    return call.out.shape[-2] > THIN_ROWS and not is_gathered
+    is_scale = any(x.buffer is buffer for x in call.scales)
+    return call.out.shape[-2] > THIN_ROWS and not is_gathered and not is_scale

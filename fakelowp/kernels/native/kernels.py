@@ -24,12 +24,21 @@ from fakelowp.kernels.native.records import (
     native_unit,
     product_steps,
 )
-from fakelowp.kernels.native.tape import FLOAT32, Tape
-from fakelowp.kernels.native.traced import NotTraceable, Traced
-from fakelowp.kernels.protocol import Bags, Gathered, Packed, Pooling, product_shape
+from fakelowp.kernels.native.tape import FLOAT32, Tape, batched_scales
+from fakelowp.kernels.native.traced import Traced
+from fakelowp.kernels.protocol import (
+    Bags,
+    Extreme,
+    Gathered,
+    Packed,
+    Pooling,
+    Quantizer,
+    product_shape,
+)
 
 MAX_THREADS = 1024
 _PLANS_KEPT = 1024
+_BYTES = np.dtype(np.uint8), np.dtype(np.int8)
 _EXACT_DEPTH = 256  # So many products of 8-bit integers add up to less than 2^24.
 
 instruction_set, num_threads = _native.instruction_set, _native.num_threads
@@ -94,14 +103,14 @@ def dot(
     scales: tuple[Floats, Floats] | None = None,
     order: Order | None = None,
 ) -> Any:
-    if tape := _tape_of([a, b.data if isinstance(b, Gathered) else b, c]):
-        if scales:
-            raise NotTraceable("a unit with scales")
-        return tape.dot(a, b, c, unit, read, write, order)
+    if tape := _tape_of([a, b.data if isinstance(b, Gathered) else b, c, *(scales or ())]):
+        return tape.dot(a, b, c, unit, read, write, order, scales)
     # Only a plan gathers, and only a plan reads 16-bit operands.
     if isinstance(b, Gathered):
         tape = Tape()
-        return Plan(tape, [], [tape.dot(a, b, c, unit, read, write, order)]).run()[0]
+        return Plan(tape, [], [tape.dot(a, b, c, unit, read, write, order, scales)]).run()[0]
+    if scales and not isinstance(b, Packed) and b.dtype != FLOAT32:
+        b = evaluate(IDENTITY, [b])[0]
     if not isinstance(b, Packed) and b.dtype != FLOAT32:
 
         def record(tape: Tape, a: Traced, b: Traced, c: Traced | None = None) -> list[Traced]:
@@ -122,6 +131,7 @@ def dot(
     )
     steps = product_steps(order, unit, a.shape[-1], c is not None)
     right, packed = (a, b.contents) if isinstance(b, Packed) else (b, None)
+    scales = scales and batched_scales(scales, out.shape[:-2])
     scale_a, scale_b = map(np.ascontiguousarray, scales) if scales else (None, None)
     _native.dot(a, right, packed, out, *how, scale_a, scale_b, steps)
     return out
@@ -161,8 +171,37 @@ def reduce(op: Reduction, x: Any, read: Conversion, write: Conversion) -> Any:
     return out
 
 
+def block_extrema(x: Any, read: Conversion, wanted: Sequence[Extreme]) -> list[Any]:
+    if type(x) is Traced:
+        return x.tape.block_extrema(x, read, wanted)
+    return _as_plan((read, *wanted), [x], lambda tape, x: tape.block_extrema(x, read, wanted))
+
+
+def quantize(
+    x: Array,
+    read: Conversion,
+    how: Quantizer,
+    factor: Floats,
+    zero: Floats | None = None,
+    scale: Floats | None = None,
+) -> Any:
+    if tape := _tape_of([x, factor, zero, scale]):
+        return tape.quantize(x, read, how, factor, zero, scale)
+    optional = {name: y for name, y in (("zero", zero), ("scale", scale)) if y is not None}
+
+    def record(tape: Tape, x: Traced, factor: Traced, *rest: Traced) -> list[Traced]:
+        return [tape.quantize(x, read, how, factor, **dict(zip(optional, rest, strict=True)))]
+
+    return _as_plan((read, how, *optional), [x, factor, *optional.values()], record)[0]
+
+
 def integer_dot(a: Array, b: Array, unit: IntegerUnit = "exact") -> NDArray[np.int64]:
     shape, unrounded = product_shape(a.shape, b.shape), native_conversion(TO_FP32)
+    if unit == "exact" and a.dtype in _BYTES and b.dtype in _BYTES:
+        total = np.empty(shape, np.int64)
+        is_signed = a.dtype == np.int8, b.dtype == np.int8
+        _native.integer_dot(a.view(np.uint8), is_signed[0], b.view(np.uint8), is_signed[1], total)
+        return total
     total, part = np.zeros(shape, np.int64), empty(shape)
     how = False, native_integer_unit(unit), unrounded, unrounded, unrounded
     for k in range(0, a.shape[-1], _EXACT_DEPTH):

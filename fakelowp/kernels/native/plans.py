@@ -11,9 +11,24 @@ from fakelowp._types import Array
 from fakelowp.kernels.formulas import FormulaBuilder, Shape, constant_bits
 from fakelowp.kernels.native import arena
 from fakelowp.kernels.native.fusion import fused, rounding_of
-from fakelowp.kernels.native.records import ELEMENTS, native_conversion, native_unit, product_steps
+from fakelowp.kernels.native.records import (
+    ELEMENTS,
+    native_conversion,
+    native_quantizer,
+    native_unit,
+    product_steps,
+)
 from fakelowp.kernels.native.simplification import native_formula
-from fakelowp.kernels.native.tape import Call, Copy, Dot, Evaluate, Reduce, Tape
+from fakelowp.kernels.native.tape import (
+    BlockExtrema,
+    Call,
+    Copy,
+    Dot,
+    Evaluate,
+    Quantize,
+    Reduce,
+    Tape,
+)
 from fakelowp.kernels.native.traced import Traced
 from fakelowp.kernels.protocol import Packed
 
@@ -100,8 +115,24 @@ class Plan:
                 self._native.reduce(
                     _native.Reduction[op], self._view(x), self._view(out), *conversions
                 )
+            case BlockExtrema([x], outputs, read, wanted):
+                views: dict[str, _native.View] = dict(
+                    zip(wanted, map(self._view, outputs), strict=True)
+                )
+                self._native.block_extrema(self._view(x), native_conversion(read), **views)
+            case Quantize(x, read, how, factor, zero, scale, [out]):
+                self._native.quantize(
+                    self._view(x),
+                    native_conversion(read),
+                    native_quantizer(how),
+                    self._view(factor),
+                    None if zero is None else self._view(zero),
+                    None if scale is None else self._view(scale),
+                    self._view(out),
+                )
             case Dot():
                 rows, columns = call.offsets or (None, None)
+                scale_a, scale_b = map(self._view, call.scales) if call.scales else (None, None)
                 self._native.dot(
                     a=self._view(call.a),
                     b=None if isinstance(call.b, Packed) else self._view(call.b),
@@ -118,6 +149,8 @@ class Plan:
                     sum_steps=product_steps(
                         call.order, call.unit, call.a.shape[-1], call.accumulate
                     ),
+                    scale_a=scale_a,
+                    scale_b=scale_b,
                 )
 
 

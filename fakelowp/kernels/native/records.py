@@ -21,6 +21,7 @@ from fakelowp.arithmetic.units import (
     Unit,
     WidenedSum,
 )
+from fakelowp.kernels.protocol import Quantizer
 
 _STEPS_KEPT = 256
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -123,6 +124,14 @@ def native_unit(unit: Unit) -> _native.Chain | _native.MatrixUnit:
         scale_block=step.scale_block,
         min_exponent_scale=SCALE_MIN_EXPONENTS[step.scale or "ue8m0"],
     )
+
+
+def native_quantizer(how: Quantizer) -> _native.Quantizer:
+    common, mode = (how.divides, native_conversion(how.scaled)), _native.Rounding[how.rounding]
+    if isinstance(how.element, range):
+        return _native.Quantizer(*common, None, mode, how.element[0], how.element[-1])
+    element = native_conversion(Conversion(how.element, True, how.rounding))
+    return _native.Quantizer(*common, element, mode, -how.element.max, how.element.max)
 
 
 @cache

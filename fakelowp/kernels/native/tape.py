@@ -14,7 +14,14 @@ from fakelowp.arithmetic.units import Unit
 from fakelowp.kernels.formulas import Formula, Instruction, Reduction, Shape, constant_bits
 from fakelowp.kernels.native.records import ELEMENTS
 from fakelowp.kernels.native.traced import Buffer, NotTraceable, Traced, contiguous_strides
-from fakelowp.kernels.protocol import Gathered, Packed, check_size, product_shape
+from fakelowp.kernels.protocol import (
+    Extreme,
+    Gathered,
+    Packed,
+    Quantizer,
+    check_size,
+    product_shape,
+)
 
 FLOAT32 = np.dtype(np.float32)
 # Up to this many rows, the product has a quicker kernel, which takes only float32.
@@ -47,13 +54,15 @@ class Dot:
     read: tuple[Conversion, Conversion]
     write: Conversion
     order: Order | None
+    scales: tuple[Traced, ...] = ()
     epilogue: Evaluate | None = None
 
     @property
     def inputs(self) -> list[Traced]:
         operands = [self.a] if isinstance(self.b, Packed) else [self.a, self.b]
         start = [self.out] if self.accumulate else []
-        return [*operands, *start, *(self.epilogue.inputs[1:] if self.epilogue else ())]
+        later = self.epilogue.inputs[1:] if self.epilogue else []
+        return [*operands, *self.scales, *start, *later]
 
     @property
     def outputs(self) -> list[Traced]:
@@ -75,7 +84,42 @@ class Reduce:
     write: Conversion
 
 
-Call: TypeAlias = Evaluate | Dot | Copy | Reduce
+@dataclass(eq=False)
+class BlockExtrema:
+    inputs: list[Traced]
+    outputs: list[Traced]
+    read: Conversion
+    wanted: Sequence[Extreme]
+
+
+@dataclass(eq=False)
+class Quantize:
+    x: Traced
+    read: Conversion
+    how: Quantizer
+    factor: Traced
+    zero: Traced | None
+    scale: Traced | None
+    outputs: list[Traced]
+
+    @property
+    def inputs(self) -> list[Traced]:
+        return [x for x in (self.x, self.factor, self.zero, self.scale) if x is not None]
+
+
+Call: TypeAlias = Evaluate | Dot | Copy | Reduce | BlockExtrema | Quantize
+
+
+def batched_scales(scales: Sequence[Any], batch: Shape) -> tuple[Any, Any]:
+    """With all the batch axes; but the right operand's with none, if every item has the same."""
+    left, right = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in scales)
+    steps = right.steps if isinstance(right, Traced) else right.strides
+    is_shared = all(n == 1 or (n and not step) for n, step in zip(batch, steps, strict=False))
+    return left, (right[(0,) * len(batch)] if batch and is_shared else right)
+
+
+def _per_block(shape: Shape) -> Shape:
+    return *shape[:-3], 1, shape[-2], 1
 
 
 class Tape:
@@ -152,6 +196,7 @@ class Tape:
         read: tuple[Conversion, Conversion],
         write: Conversion,
         order: Order | None,
+        scales: Sequence[Any] | None = None,
     ) -> Traced:
         out = self.new(product_shape(a.shape, b.shape), FLOAT32)
         if c is not None:
@@ -164,8 +209,49 @@ class Tape:
             right, offsets = self.contiguous(b.data), (b.rows, b.columns)
         else:
             right = b if isinstance(b, Packed) else self.traced(b)
-        self.calls.append(Dot(left, right, offsets, out, c is not None, unit, read, write, order))
+        batched = batched_scales(scales, out.shape[:-2]) if scales else ()
+        how = unit, read, write, order, tuple(map(self._dense_floats, batched))
+        self.calls.append(Dot(left, right, offsets, out, c is not None, *how))
         return out
+
+    def _dense_floats(self, x: Traced | Array) -> Traced:
+        """A constant is laid out now, and not in every run."""
+        if isinstance(x, Traced):
+            return self.contiguous(x.astype(FLOAT32))
+        return self.traced(np.ascontiguousarray(x, FLOAT32))
+
+    def block_extrema(self, x: Any, read: Conversion, wanted: Sequence[Extreme]) -> list[Traced]:
+        blocks = self._blocks(x)
+        outputs = [self.new(blocks.shape[::2], FLOAT32) for _ in wanted]
+        self.calls.append(BlockExtrema([blocks], outputs, read, wanted))
+        return [y.reshape(_per_block(x.shape)) for y in outputs]
+
+    def quantize(
+        self,
+        x: Any,
+        read: Conversion,
+        how: Quantizer,
+        factor: Any,
+        zero: Any = None,
+        scale: Any = None,
+    ) -> Traced:
+        blocks = self._blocks(x)
+
+        def of_blocks(y: Any) -> Any:
+            if y is None:
+                return None
+            stretched = np.broadcast_to(y, _per_block(x.shape))
+            return self._dense_floats(stretched).reshape(blocks.shape[::2])
+
+        out = self.new(blocks.shape, FLOAT32)
+        factor, zero, scale = map(of_blocks, (factor, zero, scale))
+        self.calls.append(Quantize(blocks, read, how, factor, zero, scale, [out]))
+        return out.reshape(x.shape)
+
+    def _blocks(self, x: Any) -> Traced:
+        if x.dtype not in ELEMENTS:
+            raise NotTraceable(f"blocks of {x.dtype}")
+        return self.contiguous(x).reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
     def reduce(self, op: Reduction, x: Any, read: Conversion, write: Conversion) -> Traced:
         out = self.new((x.shape[0], x.shape[2]), FLOAT32)

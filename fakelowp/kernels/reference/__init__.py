@@ -3,14 +3,17 @@
 from fakelowp.kernels.reference.dot import dot, integer_dot, pack
 from fakelowp.kernels.reference.elementwise import evaluate, reduce
 from fakelowp.kernels.reference.embedding import pool_rows
+from fakelowp.kernels.reference.quantization import block_extrema, quantize
 from fakelowp.kernels.reference.rounding import round
 
 __all__ = [
+    "block_extrema",
     "dot",
     "evaluate",
     "integer_dot",
     "pack",
     "pool_rows",
+    "quantize",
     "reduce",
     "round",
 ]

@@ -8,11 +8,13 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP16, Format
 from fakelowp.arithmetic.orders import Order
-from fakelowp.arithmetic.units import Chain, IntegerUnit, Unit
+from fakelowp.arithmetic.units import Chain, IntegerSum, IntegerUnit, Unit
 from fakelowp.kernels.protocol import Gathered, Packed, product_shape
 from fakelowp.kernels.reference.blocks import sum_by_blocks
 from fakelowp.kernels.reference.orders import of_arrays, rounded
 from fakelowp.kernels.reference.rounding import add_to_odd, convert, flush, round, round_doubles
+
+_LARGEST_INTEGER = 255
 
 
 def pack(b: Floats, read: Conversion) -> Packed:
@@ -34,7 +36,9 @@ def dot(
         return sums
     if c is not None:
         sums[...] = c
-    if isinstance(b, Gathered) and a.ndim < b.ndim:  # One image at a time, to spare memory.
+    if (
+        isinstance(b, Gathered) and a.ndim < b.ndim and not scales
+    ):  # One image at a time, to spare memory.
         for item, data in enumerate(b.data):
             start = None if c is None else sums[item]
             sums[item] = dot(a, b._replace(data=data), start, unit, read, write, order=order)
@@ -42,6 +46,8 @@ def dot(
     b = b.unfolded() if isinstance(b, Gathered) else b
     right = b.contents if isinstance(b, Packed) else round(b, read[1])
     left = round(a, read[0])
+    if isinstance(unit, IntegerSum):
+        return convert(_integer_sums(left, right) + sums, write)
 
     def walk(start: Array, ks: slice) -> Array:
         operands = left[..., ks], right[..., ks, :], start.copy()
@@ -95,6 +101,13 @@ def _chain(a: Array, b: Array, sums: Array, unit: Chain) -> Array:
         if unit.flush_sums:
             sums = flush(sums, unit.accumulator.smallest_normal)
     return sums
+
+
+def _integer_sums(a: Floats, b: Floats) -> Floats:
+    fits = [(np.abs(x) <= _LARGEST_INTEGER) & (x == np.rint(x)) for x in (a, b)]
+    sums = integer_dot(np.where(fits[0], a, 0), np.where(fits[1], b, 0)).astype(np.int32)
+    is_defined = fits[0].all(-1, keepdims=True) & fits[1].all(-2, keepdims=True)
+    return np.where(is_defined, sums.astype(np.float32), np.float32(np.nan))
 
 
 def integer_dot(a: Array, b: Array, unit: IntegerUnit = "exact") -> Array:
