@@ -15,6 +15,7 @@ from benchmarks import (
     nodes,
     orders,
     overhead,
+    quantization,
     scans,
     torch_cuda,
 )
@@ -29,6 +30,7 @@ SUITES = {
     "threads": arithmetic.threads,
     "nnpi": nnpi.races,
     "units": matrix_units.races,
+    "quantize": quantization.races,
     "orders": orders.races,
     "nodes": nodes.races,
     "scans": scans.races,

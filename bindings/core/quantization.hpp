@@ -31,7 +31,7 @@ struct ExtremaCall {
 struct Quantizer {
   bool divides;
   Narrowing scaled;
-  std::optional<Narrowing> element;  // It saturates. Without one, elements are integers:
+  std::optional<Narrowing> element;  // Without one, elements are integers:
   Rounding mode;
   float lowest;
   float largest;

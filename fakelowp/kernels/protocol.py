@@ -30,13 +30,14 @@ class Quantizer(NamedTuple):
     """A value is divided by its block's factor, or else multiplied, and rounded by `scaled`.
 
     For a float `element` the zero point is then added, and the sum rounded. For a range of
-    integers the value is rounded, and the zero point added. Both saturate, and keep NaN.
+    integers the value is rounded, and the zero point added. Integers always saturate.
     """
 
     divides: bool
     scaled: Conversion
     element: Format | range
     rounding: Mode
+    saturate: bool = True
 
 
 class Bags(NamedTuple):

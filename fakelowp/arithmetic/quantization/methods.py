@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from fakelowp.arithmetic.formats import BF16, FP32, Format
+from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.orders import Blocks, Order
 from fakelowp.arithmetic.quantization.recipes import Recipe
 from fakelowp.arithmetic.quantization.scalings import Scaling
-from fakelowp.arithmetic.units import AlignedSum, BlockUnit, Chain, Unit, scale_of
+from fakelowp.arithmetic.units import AlignedSum, BlockUnit, IntegerSum, Unit, scale_of
 
 # In the unit; to each block's sum, as it joins a float32 total; to the finished sum; or to the
 # elements, before an ordinary product.
 Applied = Literal["unit", "promotion", "epilogue", "dequantize"]
 
-INTEGER_UNIT = Chain(BF16)
+INTEGER_UNIT = IntegerSum()
 _NARROW_BITS = 8
 
 

@@ -130,7 +130,7 @@ def native_quantizer(how: Quantizer) -> _native.Quantizer:
     common, mode = (how.divides, native_conversion(how.scaled)), _native.Rounding[how.rounding]
     if isinstance(how.element, range):
         return _native.Quantizer(*common, None, mode, how.element[0], how.element[-1])
-    element = native_conversion(Conversion(how.element, True, how.rounding))
+    element = native_conversion(Conversion(how.element, how.saturate, how.rounding))
     return _native.Quantizer(*common, element, mode, -how.element.max, how.element.max)
 
 

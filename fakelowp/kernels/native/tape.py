@@ -218,7 +218,9 @@ class Tape:
         """A constant is laid out now, and not in every run."""
         if isinstance(x, Traced):
             return self.contiguous(x.astype(FLOAT32))
-        return self.traced(np.ascontiguousarray(x, FLOAT32))
+        dense = self.traced(np.ascontiguousarray(x, FLOAT32))
+        # NumPy gives an empty array strides of 0.
+        return Traced(self, dense.buffer, dense.shape, contiguous_strides(dense.shape))
 
     def block_extrema(self, x: Any, read: Conversion, wanted: Sequence[Extreme]) -> list[Traced]:
         blocks = self._blocks(x)

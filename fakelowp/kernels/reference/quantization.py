@@ -48,7 +48,8 @@ def quantize(
         # Integers have one zero, which is +0.
         y = (whole if zero is None else whole + zero).clip(how.element[0], how.element[-1]) + 0
     else:
-        y = round(y if zero is None else y + zero, Conversion(how.element, True, how.rounding))
+        to = Conversion(how.element, how.saturate, how.rounding)
+        y = round(y if zero is None else y + zero, to)
     if scale is not None:
         y = (y if zero is None else y - zero) * scale
     return np.ascontiguousarray(y, np.float32)

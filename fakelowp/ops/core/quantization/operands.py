@@ -5,22 +5,20 @@ read twice: for those extremes, and for the elements.
 """
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fakelowp._types import Array, Floats
-from fakelowp.arithmetic.conversions import Conversion, Rounding
-from fakelowp.arithmetic.formats import Format
+from fakelowp.arithmetic.conversions import TO_FP32, Conversion
+from fakelowp.arithmetic.formats import HALF_DTYPES
 from fakelowp.arithmetic.quantization.scalings import IntFormat, Scaling
+from fakelowp.kernels.protocol import Extreme, Quantizer
 from fakelowp.ops.core.formulas import Term, evaluate
 from fakelowp.ops.core.functions import written_steps
 
 if TYPE_CHECKING:
     from fakelowp.ops.core.context import Context
-
-# Blocks are [..., row blocks, rows of one, k blocks, k of one].
-_WITHIN = [-3, -1]
 
 
 class Quantized(NamedTuple):
@@ -34,7 +32,10 @@ class Quantized(NamedTuple):
 
 
 class _Blocks:
-    """The matrices, padded with zeros to whole blocks. A zero moves no extreme."""
+    """The matrices, padded with zeros to whole blocks. A zero moves no extreme.
+
+    `values` are [..., row blocks, rows of one, k blocks, k of one], and not yet rounded by `read`.
+    """
 
     def __init__(self, ctx: "Context", x: Array, scaling: Scaling, read: Conversion) -> None:
         *self._batch, self._rows, self._depth = x.shape
@@ -45,7 +46,9 @@ class _Blocks:
             x = np.pad(x, [*[(0, 0)] * len(self._batch), *((0, count) for count in missing)])
         self._padded = x.shape
         self._shape = *self._batch, x.shape[-2] // height, height, x.shape[-1] // width, width
-        self.values = ctx.float32(x.reshape(self._shape)).rounded(read)
+        x = x if x.dtype in HALF_DTYPES else x.astype(np.float32, copy=False)
+        x = x if x.flags.c_contiguous else x.copy()  # Once, for both passes.
+        self.ctx, self.read, self.values = ctx, read, x.reshape(self._shape)
 
     def as_matrices(self, x: Array) -> Array:
         return x.reshape(self._padded)[..., : self._rows, : self._depth]
@@ -59,22 +62,20 @@ class _Blocks:
         return repeated.reshape(*self._batch, row_blocks * height, k_blocks)[..., : self._rows, :]
 
 
-def _extremes(x: Term, scaling: Scaling) -> dict[str, Term]:
+def _extremes(blocks: _Blocks, scaling: Scaling) -> dict[str, Term]:
     """Each includes 0, and is NaN if any value is."""
-    ctx, everything = x.ctx, range(len(x.shape))
-
-    def of_blocks(values: Term, op: Any) -> Term:
-        along_k = ctx.float32(values.reduce(op, [-1]).values)
-        axes = everything if scaling.block == "tensor" else _WITHIN
-        found = along_k if along_k.length(axes) == 1 else along_k.reduce(op, axes)
-        return found.maximum(0) if op == "max" else found.minimum(0)
-
+    ctx, everything = blocks.ctx, range(blocks.values.ndim)
     if scaling.amax is not None and scaling.block == "tensor":
         amax = ctx.float32(np.array(scaling.amax, np.float32))
         return {"amax": amax, "tensor_amax": amax, "high": amax, "low": -amax}
-    found = {"amax": of_blocks(abs(x), "max")}
-    if scaling.reads & {"low", "high"}:
-        found |= {"low": of_blocks(x, "min"), "high": of_blocks(x, "max")}
+    wanted: list[Extreme] = ["amax", "low", "high"] if scaling.reads & {"low", "high"} else ["amax"]
+    arrays = ctx.kernels.block_extrema(blocks.values, blocks.read, wanted)
+    found: dict[str, Term] = dict(zip(wanted, map(ctx.float32, arrays), strict=True))
+    if scaling.block == "tensor":
+        found = {
+            name: x.reduce("min" if name == "low" else "max", everything)
+            for name, x in found.items()
+        }
     if scaling.amax is not None:
         found["tensor_amax"] = ctx.float32(np.array(scaling.amax, np.float32))
     elif "tensor_amax" in scaling.reads:
@@ -97,9 +98,9 @@ def _is_finite(x: Term) -> Term:
     return abs(x) < math.inf
 
 
-def _factors(x: Term, scaling: Scaling, own: Format) -> _Factors:
+def _factors(blocks: _Blocks, scaling: Scaling) -> _Factors:
     """The steps' results, with one answer for all scalings where a block is zero or not finite."""
-    ctx, extremes = x.ctx, _extremes(x, scaling)
+    ctx, own, extremes = blocks.ctx, blocks.read.format, _extremes(blocks, scaling)
     given = extremes | {name: ctx.float32(value) for name, value in scaling.facts.items()}
     named = written_steps(scaling.parsed, given, {"stored": lambda v: v.rounded(Conversion(own))})
     factor = named.get("multiplier", named.get("divisor", named["scale"]))
@@ -124,30 +125,47 @@ def _factors(x: Term, scaling: Scaling, own: Format) -> _Factors:
     return _Factors(scale, factor, "multiplier" not in named, next(iter(zero), None), tensor_scale)
 
 
-def _whole(x: Term, mode: Rounding) -> Term:
-    if mode == "toward_zero":
-        return abs(x).primitive("floor").copysign(x)
-    functions: Any = {"nearest_away": "round_away", "up": "ceil", "down": "floor"}
-    return x.primitive(functions.get(mode, "rint"))
+def _elements(
+    blocks: _Blocks, scaling: Scaling, factors: _Factors, scale: Term | None = None
+) -> Floats:
+    """With a `scale`, the values that they stand for."""
+    if scaling.rounding == "stochastic":
+        return _stochastic_elements(blocks, scaling, factors, scale)
+    element = scaling.element
+    how = Quantizer(
+        factors.divides,
+        Conversion(blocks.read.format) if scaling.in_own_type else TO_FP32,
+        range(element.min, element.max + 1) if isinstance(element, IntFormat) else element,
+        scaling.rounding,
+        scaling.saturate,
+    )
+    optional = (None if x is None else x.values for x in (factors.zero, scale))
+    y = blocks.ctx.kernels.quantize(
+        blocks.values, blocks.read, how, factors.factor.values, *optional
+    )
+    return blocks.as_matrices(y)
 
 
-def _elements(x: Term, scaling: Scaling, factors: _Factors, own: Format) -> Term:
-    scaled = x / factors.factor if factors.divides else x * factors.factor
-    scaled = scaled.rounded(Conversion(own)) if scaling.in_own_type else scaled
-    if not isinstance(element := scaling.element, IntFormat):
-        scaled = scaled if factors.zero is None else scaled + factors.zero
-        return scaled.rounded(Conversion(element, scaling.saturate, scaling.rounding))
-    # Adding the zero point also turns -0 into the one zero that integers have.
-    codes = _whole(scaled, scaling.rounding) + (0 if factors.zero is None else factors.zero)
-    return codes.maximum(element.min).minimum(element.max)
+def _stochastic_elements(
+    blocks: _Blocks, scaling: Scaling, factors: _Factors, scale: Term | None
+) -> Floats:
+    """The kernel's steps on terms, since only the context has random bits."""
+    x = blocks.ctx.float32(blocks.values).rounded(blocks.read)
+    x = x / factors.factor if factors.divides else x * factors.factor
+    x = x.rounded(Conversion(blocks.read.format)) if scaling.in_own_type else x
+    x = x if factors.zero is None else x + factors.zero
+    x = x.rounded(Conversion(scaling.element, scaling.saturate, "stochastic"))
+    if scale is not None:
+        x = (x if factors.zero is None else x - factors.zero) * scale
+    return blocks.as_matrices(x.values)
 
 
 def quantize(ctx: "Context", x: Array, scaling: Scaling, read: Conversion) -> Quantized:
     """`read` rounds x first, and its format is the tensor's own."""
     blocks = _Blocks(ctx, x, scaling, read)
-    factors = _factors(blocks.values, scaling, read.format)
+    factors = _factors(blocks, scaling)
     return Quantized(
-        blocks.as_matrices(_elements(blocks.values, scaling, factors, read.format).values),
+        _elements(blocks, scaling, factors),
         blocks.per_row(factors.scale.values),
         None if factors.zero is None else blocks.per_row(factors.zero.values),
         None if factors.tensor_scale is None else factors.tensor_scale.values,
@@ -157,8 +175,6 @@ def quantize(ctx: "Context", x: Array, scaling: Scaling, read: Conversion) -> Qu
 def fake_quantize(ctx: "Context", x: Array, scaling: Scaling, read: Conversion) -> Floats:
     """The float32 values that `quantize`'s results stand for."""
     blocks = _Blocks(ctx, x, scaling, read)
-    factors = _factors(blocks.values, scaling, read.format)
-    steps = _elements(blocks.values, scaling, factors, read.format)
-    steps = steps if factors.zero is None else steps - factors.zero
+    factors = _factors(blocks, scaling)
     scale = factors.scale if factors.tensor_scale is None else factors.scale * factors.tensor_scale
-    return blocks.as_matrices((steps * scale).values)
+    return _elements(blocks, scaling, factors, scale)
