@@ -38,7 +38,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 file(GLOB CORE_SOURCES CONFIGURE_DEPENDS bindings/core/*.cpp)
-file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS bindings/kernels/*.cpp)
+file(GLOB_RECURSE KERNEL_SOURCES CONFIGURE_DEPENDS bindings/kernels/*.cpp)
 file(GLOB PYTHON_SOURCES CONFIGURE_DEPENDS bindings/python/*.cpp)
 
 add_library(core OBJECT ${CORE_SOURCES})

@@ -1,6 +1,6 @@
 #include "kernels/entry_points.hpp"
 
-#include "kernels/simd.hpp"
+#include "kernels/vector/simd.hpp"
 
 namespace fakelowp::FAKELOWP_ISA {
 
