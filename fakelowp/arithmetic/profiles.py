@@ -183,7 +183,7 @@ class Profile:
         for unit in self.unit, *by_format.values():
             check_unit(unit)
             if scale_of(unit):
-                raise ValueError("a unit that has a scale belongs in scaled_units, for recipes")
+                raise ValueError("this unit cannot have a scale: list scaled ones in scaled_units")
         if not isinstance(self.scaled_units, list | tuple) or not all(
             map(scale_of, self.scaled_units)
         ):
