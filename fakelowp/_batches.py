@@ -1,5 +1,6 @@
 """Work on many batches of inputs, here or on an executor."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import TypeAlias, TypeVar
@@ -35,3 +36,9 @@ def each(
         if progress:
             progress(label or str(items[done]), done, len(items))
         yield next(results)
+
+
+def is_module(model: object) -> bool:
+    """Without importing PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fakelowp._batches import Progress, as_batches
+from fakelowp._batches import Progress, as_batches, is_module
 from fakelowp._messages import printable
 from fakelowp.arithmetic.catalog import ProfileLike, get_profile
 from fakelowp.arithmetic.formats import is_float
@@ -111,7 +110,7 @@ def sweep(
     """Measures a model under each of several profiles.
 
     Args:
-        model: An ONNX model or its path, or a `torch.nn.Module`.
+        model: An ONNX model or its path, or a `torch.nn.Module`, which runs in eval mode.
         batches: One batch or a list of them. For ONNX a batch maps input names to arrays. For a
             module it is a tensor, a tuple of arguments or a dict of keyword arguments.
         profiles: What to compare.
@@ -124,19 +123,29 @@ def sweep(
     """
     if isinstance(profiles, str | Profile) or not (chosen := list(map(get_profile, profiles))):
         raise ValueError("profiles must be a list of at least one profile")
+    if is_module(model):
+        from fakelowp.torch.observers import listed_batches
+
+        batches = listed_batches(batches)  # An iterator can be read only once.
     baseline, rows = list(_outputs(model, batches, get_profile(against))), []
     for done, profile in enumerate(chosen):
         if progress:
             progress(profile.name, done, len(chosen))
         values = list(map(float, map(metric, _outputs(model, batches, profile), baseline)))
-        rows.append(SweepRow(profile.name, sum(values) / len(values)))
+        rows.append(SweepRow(_label(chosen, done), sum(values) / len(values)))
     name = getattr(metric, "__name__", "<metric>")
     return Sweep("metric" if name.startswith("<") else name.replace("_", " "), rows)
 
 
+def _label(profiles: Sequence[Profile], position: int) -> str:
+    """Profiles that share a name are numbered."""
+    names = [profile.name for profile in profiles]
+    name = names[position]
+    return name if names.count(name) == 1 else f"{name} ({names[: position + 1].count(name)})"
+
+
 def _outputs(model: Any, batches: Any, profile: Profile) -> Iterable[Any]:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(model, torch.nn.Module):
+    if is_module(model):
         from fakelowp.torch.observers import emulated_outputs
 
         return emulated_outputs(model, batches, profile)
