@@ -256,6 +256,12 @@ def layout_saved_by_product(side: int) -> tuple[Any, Any] | None:
     return getattr(node, f"{saved}_sizes"), getattr(node, f"{saved}_strides")
 
 
+def is_bmm_with_constant_right() -> bool:
+    """Whether the running autograd node is that of a bmm whose right operand needs no gradient."""
+    node = _c._current_autograd_node()
+    return type(node).__name__ == "BmmBackward0" and node.next_functions[1][0] is None
+
+
 def identity(x: torch.Tensor) -> int:
     """Unlike `id`, it outlasts the Python object."""
     return int(x._cdata)

@@ -86,6 +86,15 @@ def test_fp8_has_e5m2_for_the_incoming_gradient_alone(route, function):
     assert_same_bits(products("h100+fp8-train", route, function), in_fp8())
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_frozen_layer_on_a_transposed_batch_quantises_its_gradient(route):
+    def frozen(x, w):
+        batch = x.view(8, 8, 64).transpose(0, 1)
+        return linear(batch, w.detach()).transpose(0, 1).reshape(64, 64) + 0 * w
+
+    assert_same_bits(products("h100+fp8-train", route, frozen)[:2], in_fp8()[:2])
+
+
 def test_roles_outlast_dynamic_shapes():
     assert_same_bits(products("h100+fp8-train", "dynamic", stored_in_by_out), in_fp8())
 

@@ -8,8 +8,12 @@ Autograd writes each in one of two ways, so that a gradient is laid out like its
 
 So the operand that has just been transposed says which gradient it is, and the strides of `a` or
 `b` then say on which side `g` is. Neither shapes nor values are needed, which may well be equal.
+
+A frozen layer whose input is not contiguous becomes a `bmm` with its weight repeated for the batch.
+That has the input's gradient alone.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -40,9 +44,17 @@ def _role(left_is_transposed: bool, sizes: Sequence[Any], strides: Sequence[Any]
     return Role("grad_weight", 0) if left_is_transposed else Role("grad_input", 1)
 
 
-def eager_role(left: torch.Tensor, right: torch.Tensor, transposed: int | None) -> Role | None:
-    """For an `mm` in a backward pass. `transposed` identifies the last result of `t`."""
-    sides = _private.identity(left), _private.identity(right)
+def _role_in_batch(right: torch.Tensor) -> Role | None:
+    return Role("grad_input", 1) if _private.is_known(right.stride(0) == 0) else None
+
+
+def eager_role(op: Any, args: Sequence[Any], transposed: int | None) -> Role | None:
+    """For an operator of a backward pass. `transposed` identifies the last result of `t`."""
+    if op is aten.bmm.default and _private.is_bmm_with_constant_right():
+        return _role_in_batch(args[1])
+    if op is not aten.mm.default:
+        return None
+    sides = _private.identity(args[0]), _private.identity(args[1])
     if transposed not in sides:
         return None
     layout = _private.layout_saved_by_product(1 if transposed == sides[0] else 0)
@@ -60,6 +72,7 @@ def mark_roles(joint: GraphModule) -> None:
     """In a graph that has both passes. A forward product stays one if a checkpoint repeats it."""
     order = {node: index for index, node in enumerate(joint.graph.nodes)}
     forward: dict[int | None, Node] = {}
+    batched: dict[int | None, list[Any]] = defaultdict(list)
     for node in joint.graph.nodes:
         number, role = _private.gradient_number(node), None
         if not _private.is_backward_node(node):
@@ -67,8 +80,18 @@ def mark_roles(joint: GraphModule) -> None:
             role = Role("forward") if node.target in _LEFT else None
         elif node.target is aten.mm.default and (product := forward.get(number)):
             role = _traced_role(node, product, order) if product.target in _LEFT else None
-        if role:  # PyTorch keeps this entry when it traces a graph again.
-            node.meta["custom"] = {**node.meta.get("custom", {}), _ROLE: role}
+        elif node.target is aten.bmm.default:
+            batched[number].append(node)
+        _mark(node, role)
+    for number, (node, *others) in batched.items():
+        is_of_bmm = number in forward and forward[number].target is aten.bmm.default
+        if is_of_bmm and not others and order[node.args[1]] > order[node.args[0]]:
+            _mark(node, _role_in_batch(node.args[1].meta["val"]))
+
+
+def _mark(node: Node, role: Role | None) -> None:
+    if role:  # PyTorch keeps this entry when it traces a graph again.
+        node.meta["custom"] = {**node.meta.get("custom", {}), _ROLE: role}
 
 
 def role_of(node: Node, phase: Phase) -> Role:

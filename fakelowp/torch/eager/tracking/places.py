@@ -52,8 +52,7 @@ class Places:
         if path not in self._stand_ins:
             verdicts = tuple(select.matches(NodeLabels(module=path)) for select in self._selects)
             self._stand_ins[path] = path and self._first_paths.setdefault(verdicts, path)
-        is_gradient_product = phase == "backward" and op is torch.ops.aten.mm.default
-        if is_gradient_product and (role := eager_role(args[0], args[1], self._transposed)):
+        if phase == "backward" and (role := eager_role(op, args, self._transposed)):
             return Place(self._stand_ins[path], *role)
         return Place(self._stand_ins[path], phase)
 
