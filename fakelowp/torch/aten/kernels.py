@@ -39,10 +39,11 @@ def lower(
         raise Unsupported("fakelowp has no such operator")
     lowering, leaves = lowering_of(target), tree_leaves((tuple(args), dict(kwargs)))
     if lowering:
+        when = lowering.in_steps(leaves) if callable(lowering.in_steps) else lowering.in_steps
         try:
-            if not _needs_steps(lowering.in_steps, leaves, results):
+            if not _needs_steps(when, leaves, results):
                 return Lowered(_lowered(builder, target, args, kwargs, results), {})
-            saturates_limit = lowering.in_steps == "scalars" and results.first.dtype == np.float32
+            saturates_limit = when == "scalars" and results.first.dtype == np.float32
             steps, loaded = _begin(builder, args, kwargs, results, saturates_limit)
             return _end(
                 steps, _lowered(steps, target, loaded[0], loaded[1], _widened(results)), results

@@ -21,13 +21,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # their own: never; if its tensors' dtypes differ; then too if it has a number or a tensor without
 # axes for an operand; or always.
 InSteps = Literal["never", "mixed", "scalars", "always"]
+# From the leaves of a call's arguments.
+ChooseSteps = Callable[[Sequence[Any]], InSteps]
 
 NAMESPACES = "aten", "fakelowp", "prims"
 
 
 class Lowering(NamedTuple):
     function: Callable[..., Any]
-    in_steps: InSteps
+    in_steps: InSteps | ChooseSteps
 
 
 _LOWERINGS: dict[str, Lowering] = {}
@@ -95,7 +97,7 @@ def ints(values: Any) -> Value:
 
 
 def lowering(
-    *names: str, moves: bool = False, in_steps: InSteps = "never"
+    *names: str, moves: bool = False, in_steps: InSteps | ChooseSteps = "never"
 ) -> Callable[[_Function], _Function]:
     """A name without an overload stands for every overload that has no `out` argument."""
 

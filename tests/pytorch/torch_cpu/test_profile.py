@@ -137,3 +137,12 @@ def test_exact_operators_are_not_called_undescribed(rng):
         x.relu().abs().clamp(0, 1).amax(), -x.float(), x.argmax(), x[0].topk(3), (x > 0).cumsum(0)
         x.masked_fill(x < 0, 0), x.float()[:, :1] @ x.float()[:1], x.long() * 2, x.double() + 1
     assert not run.undescribed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("divisor_shape", [(4096,), ()])
+def test_truncating_division_rounds_a_quotient_of_tensors_first(dtype, divisor_shape):
+    a, b = (300 * torch.rand(4096)).to(dtype), (0.1 + torch.rand(divisor_shape)).to(dtype)
+    expected = torch.div(a, b, rounding_mode="trunc")
+    with emulate(PROFILE, strict=True):
+        assert torch.equal(torch.div(a, b, rounding_mode="trunc"), expected)

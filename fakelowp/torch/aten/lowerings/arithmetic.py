@@ -11,7 +11,7 @@ import torch
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Symbol, Value
-from fakelowp.torch.aten.table import Call, base_name, ints, lowering
+from fakelowp.torch.aten.table import Call, InSteps, base_name, ints, lowering
 from fakelowp.torch.tensors import numpy_dtype
 
 # Their operands are converted to the result's dtype.
@@ -113,7 +113,13 @@ def add_scaled(c: Call, x: Value, a: Value, b: Value, value: Any = 1) -> Value:
     return add(c, x, _same_meaning(op_type, c, a if value == 1 else multiply(c, a, value), b))
 
 
-@lowering("div.Tensor_mode", "div.Scalar_mode", in_steps="always")
+def _steps_of_division(arguments: Sequence[Any]) -> InSteps:
+    """A quotient of two tensors is rounded to their dtype before it is truncated."""
+    truncates = any(isinstance(x, str) and x == "trunc" for x in arguments)
+    return "scalars" if truncates else "always"
+
+
+@lowering("div.Tensor_mode", "div.Scalar_mode", in_steps=_steps_of_division)
 @lowering("div", in_steps="scalars")
 def divide(c: Call, a: Value, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":  # What is left divides evenly, but for rounding.
