@@ -315,3 +315,9 @@ def test_what_comes_from_shapes_takes_the_functions_of_a_device_that_runs_as_dec
     text, own = "n = Shape(x) p = Cast<to = 1>(n) y = Sin(p)", {"sin": fl.Steps(["2 * x"])}
     assert node(text, replace(IEEE, functions=own), x=normal(3)) == 6
     assert node(text, replace(FP16, functions=own), x=normal(3)) == np.float32(np.sin(3))
+
+
+def test_a_table_cannot_interpolate_from_a_pole():
+    profile = replace(FP32, functions={"log": fl.Table(low=0, high=4, entries=5)})
+    with pytest.raises(ValueError, match=r"log is not finite .* move low or high"):
+        node("y = Log(x)", profile, "native", x=f32(0.5))

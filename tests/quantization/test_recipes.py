@@ -104,6 +104,16 @@ def test_a_device_without_the_unit_dequantises_and_says_so(name):
     assert_same_bits(y, linear(device, x=fake_quantize(X, recipe), w=fake_quantize(W, recipe)))
 
 
+@pytest.mark.parametrize("name", ["b200+mxfp8", "h100+fp8-block"])
+def test_an_order_is_refused_where_scales_change_along_k(name):
+    with pytest.raises(ValueError, match="products and split_k cannot reorder"):
+        linear(replace(fl.get_profile(name), products=fl.orders.Parts(2)))
+
+
+def test_a_scale_that_overflows_gives_nan():
+    assert np.isnan(fake_quantize(np.float16([4e4, -4e4, 9e3]), "int4-g32-asymmetric")).all()
+
+
 def test_only_products_with_a_weight_are_quantised():
     nodes = "t = Transpose(w) a = MatMul(x, t) u = Transpose(x) b = MatMul(x, u) c = MatMul(w, u)"
     model = parse(f"(float[9, 300] x) => (a, b, c) {{ {nodes} }}", w=W)

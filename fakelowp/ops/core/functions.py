@@ -85,7 +85,13 @@ def _values(table: Table, name: str, ctx: "Context") -> bytes:
         return ctx.kernels.round(np.array(table.values), to).tobytes()
     spacing = (table.high - table.low) / (table.size - 1)
     points = ctx.float32(table.low + spacing * np.arange(table.size))
-    return points.accurate(name).convert(to).tobytes()  # type: ignore[arg-type]
+    samples = points.accurate(name).convert(to)  # type: ignore[arg-type]
+    if table.interpolation == "linear" and not np.isfinite(samples).all():
+        raise ValueError(
+            f"functions: {name} is not finite in {table.format} at each of its table's points, so"
+            f" it cannot be interpolated; move low or high, now {table.low} and {table.high}"
+        )
+    return samples.tobytes()
 
 
 _OPERATORS: dict[type[ast.AST], Callable[..., "Term"]] = {

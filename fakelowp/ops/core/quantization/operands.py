@@ -105,6 +105,8 @@ def _factors(blocks: _Blocks, scaling: Scaling) -> _Factors:
     named = written_steps(scaling.parsed, given, {"stored": lambda v: v.rounded(Conversion(own))})
     factor = named.get("multiplier", named.get("divisor", named["scale"]))
     is_finite = _is_finite(extremes["amax"] + 0 * extremes.get("tensor_amax", ctx.float32(0)))
+    # A scale can overflow the tensor's own type. Tiny blocks get infinite ones only from 1 / 0.
+    is_finite = is_finite.where(_is_finite(named["scale"]) + (extremes["amax"] < 1), 0)
 
     def of_block(value: Term, is_usable: Term, instead: float) -> Term:
         return value.where(is_usable, instead).where(is_finite, math.nan)

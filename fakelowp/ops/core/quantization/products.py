@@ -93,7 +93,12 @@ def _total(ctx: "Context", method: Method, a: Array, weights: _Weights) -> Term:
     left = quantize(ctx, a, scaling, read)
     unit, (*batch, rows, depth) = method.unit, a.shape
     columns = weights.pieces[0].shape[-1]
-    order = ctx.numerics.for_sum(depth, rows, columns).products or method.order
+    own_order = ctx.numerics.for_sum(depth, rows, columns).products
+    if own_order and method.applied != "epilogue":
+        raise ValueError(
+            f"products and split_k cannot reorder {method.recipe}, whose scales change along k;"
+            " give them by a rule to the other products alone"
+        )
     if method.applied == "unit":
         batch = list(product_shape(a.shape, weights.pieces[0].shape)[:-2])
         blocks = -(-depth // scaling.along_k)
@@ -105,7 +110,7 @@ def _total(ctx: "Context", method: Method, a: Array, weights: _Weights) -> Term:
     elif method.applied == "promotion":
         total = _promoted(ctx, method, unit, left, weights.pieces, weights.scales, method.order)
     else:
-        sums = _sums(ctx, unit, left.elements, weights.pieces[0], order)
+        sums = _sums(ctx, unit, left.elements, weights.pieces[0], own_order or method.order)
         of_rows, of_columns = ctx.float32(left.scales), ctx.float32(weights.scales)
         # cuBLAS multiplies two scalars first. PyTorch's row-wise kernel takes the rows' first.
         are_scalars = scaling.block == method.recipe.weights.block == "tensor"
