@@ -41,6 +41,11 @@ file(GLOB CORE_SOURCES CONFIGURE_DEPENDS bindings/core/*.cpp)
 file(GLOB_RECURSE KERNEL_SOURCES CONFIGURE_DEPENDS bindings/kernels/*.cpp)
 file(GLOB PYTHON_SOURCES CONFIGURE_DEPENDS bindings/python/*.cpp)
 
+# Models spend most of their time in one loop of this file. If it straddles one more cache line
+# than it must, they take a fifth longer whenever the core's other thread is busy.
+set_source_files_properties(bindings/kernels/products/chain.cpp
+  PROPERTIES COMPILE_OPTIONS -falign-loops=64)
+
 add_library(core OBJECT ${CORE_SOURCES})
 target_link_libraries(core PRIVATE settings)
 set(OBJECTS $<TARGET_OBJECTS:core>)
