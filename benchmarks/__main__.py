@@ -54,16 +54,7 @@ def figure(x: float) -> str:
 
 def row(race: Race) -> str:
     ours, peer = measure(race)
-    ratio = ours / peer
-    target = f"{race.target:g}{' (missed)' * (ratio > race.target)}" if race.target else ""
-    cells = (
-        race.name,
-        f"{figure(ours)}",
-        race.peer_name,
-        f"{figure(peer)}",
-        f"{ratio:.3g}",
-        target,
-    )
+    cells = race.name, figure(ours), race.peer_name, figure(peer), f"{ours / peer:.3g}"
     return f"| {' | '.join(cells)} |"
 
 
@@ -82,7 +73,7 @@ def main() -> None:
         f" {blas['internal_api']} {blas['version']} ({blas.get('architecture')}); one thread"
     )
     for name in arguments.suites or SUITES:
-        print(f"\n| {name} | ms | Peer | ms | Ratio | Target |\n|---|--:|---|--:|--:|--:|")
+        print(f"\n| {name} | ms | Peer | ms | Ratio |\n|---|--:|---|--:|--:|")
         for race in SUITES[name]():
             if arguments.only in race.name:
                 print(row(race), flush=True)

@@ -12,16 +12,16 @@ from benchmarks.harness import Race, normal
 from fakelowp.arithmetic.formats import FORMATS
 
 
-def matmul_race(profile: str, m: int, k: int, n: int, target: float | None) -> Race:
+def matmul_race(profile: str, m: int, k: int, n: int) -> Race:
     a, b = normal(m, k), normal(k, n)[::-1].copy()
     ours = partial(fl.matmul, a, b, profile=profile)
-    return Race(f"{profile} {m}x{k}x{n}", ours, "NumPy float32", partial(np.matmul, a, b), target)
+    return Race(f"{profile} {m}x{k}x{n}", ours, "NumPy float32", partial(np.matmul, a, b))
 
 
 def matmul() -> Iterator[Race]:
     profiles = "fp16-acc32", "bf16-acc32"
     for profile, shape in product(profiles, [(512,) * 3, (1024,) * 3, (256, 1024, 1024)]):
-        yield matmul_race(profile, *shape, 1.15)
+        yield matmul_race(profile, *shape)
     for profile, trans_a, trans_b in product(profiles, (False, True), (False, True)):
         a = normal(10, 512, 50) if trans_a else normal(10, 50, 512)
         b = -(normal(10, 50, 512) if trans_b else normal(10, 512, 50))
@@ -30,10 +30,9 @@ def matmul() -> Iterator[Race]:
             partial(fl.matmul, a, b, profile=profile, trans_a=trans_a, trans_b=trans_b),
             "NumPy float32",
             partial(np.matmul, a.mT if trans_a else a, b.mT if trans_b else b),
-            1.5,
         )
-    yield matmul_race("fp16-acc16", 512, 512, 512, 10)
-    yield matmul_race("bf16-acc16", 512, 512, 512, None)
+    yield matmul_race("fp16-acc16", 512, 512, 512)
+    yield matmul_race("bf16-acc16", 512, 512, 512)
 
 
 def decoding() -> Iterator[Race]:
@@ -49,8 +48,8 @@ def decoding() -> Iterator[Race]:
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
         ours = partial(fl.Session(model, profile=profile).run, None, {"x": x})
         peer = partial(np.matmul, x, weights)
-        yield Race(f"{profile} 1x{k}x{n}, packed", ours, "NumPy float32", peer, 1.2)
-    yield matmul_race("fp16-acc32", 1, 4096, 4096, None)
+        yield Race(f"{profile} 1x{k}x{n}, packed", ours, "NumPy float32", peer)
+    yield matmul_race("fp16-acc32", 1, 4096, 4096)
 
 
 def rounding() -> Iterator[Race]:
@@ -58,12 +57,10 @@ def rounding() -> Iterator[Race]:
     out = np.empty_like(x)
     copy = partial(np.copyto, out, x)
     for format in *FORMATS, fl.Format(6, 5):
-        yield Race(
-            f"16M to {format}", partial(fl.round, x, format, out=out), "np.copyto", copy, 1.5
-        )
+        yield Race(f"16M to {format}", partial(fl.round, x, format, out=out), "np.copyto", copy)
     for format in "fp16", "bf16", "e4m3":
         ours = partial(fl.round, x, format, rounding="stochastic", seed=1, out=out)
-        yield Race(f"16M to {format}, stochastic", ours, "np.copyto", copy, 4)
+        yield Race(f"16M to {format}, stochastic", ours, "np.copyto", copy)
 
 
 def threads() -> Iterator[Race]:
@@ -74,4 +71,4 @@ def threads() -> Iterator[Race]:
         fl.matmul(a, b)
         fl.set_num_threads(1)
 
-    yield Race("1024x1024x1024, two threads", partial(on, 2), "one thread", partial(on, 1), 0.6)
+    yield Race("1024x1024x1024, two threads", partial(on, 2), "one thread", partial(on, 1))

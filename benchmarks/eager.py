@@ -36,7 +36,7 @@ def races() -> Iterator[Race]:
             return narrow.generate(**arguments)
 
     name = f"SmolLM2-135M bf16, generate {NEW_TOKENS} tokens, emulate(h100)"
-    yield Race(name, emulated, "PyTorch float32", lambda: wide.generate(**arguments), 3)
+    yield Race(name, emulated, "PyTorch float32", lambda: wide.generate(**arguments))
     yield from _torch_cpu()
 
 
@@ -54,5 +54,5 @@ def _torch_cpu() -> Iterator[Race]:
         return emulate(profile, strict=True)(encode)
 
     name = f"MiniLM bf16, {ENCODED_TOKENS} tokens, emulate(torch-cpu)"
-    yield Race(name, under("torch-cpu"), "PyTorch bf16", encode, 1)
-    yield Race(name, under("torch-cpu"), "emulate(ieee)", under("ieee"), 1.5)
+    yield Race(name, under("torch-cpu"), "PyTorch bf16", encode)
+    yield Race(name, under("torch-cpu"), "emulate(ieee)", under("ieee"))

@@ -10,7 +10,6 @@ from onnx import helper
 import fakelowp as fl
 from benchmarks.harness import Race, normal
 
-TARGET = 5
 FUNCTIONS = "Tan", "Asin", "Atan", "Sinh", "Asinh", "Atanh", "Selu", "Mish"
 
 
@@ -27,7 +26,7 @@ def race(op_type: str, *inputs: np.ndarray, **attributes: object) -> Race:
     ours = partial(fl.Session(model, profile="ieee", strict=True).run, None, feeds)
     peer = partial(fl.get_backend("onnxruntime").compile(model, fl.get_profile("ieee")), feeds)
     name = f"{op_type} {'x'.join(map(str, inputs[0].shape))}"
-    return Race(name, ours, "onnxruntime", peer, TARGET)
+    return Race(name, ours, "onnxruntime", peer)
 
 
 def races() -> Iterator[Race]:

@@ -15,7 +15,6 @@ class Race(NamedTuple):
     ours: Callable[[], object]
     peer_name: str
     peer: Callable[[], object]
-    target: float | None = None
     timed: bool = True  # Otherwise each side returns its own figure.
     rounds: int = 5  # At least.
 

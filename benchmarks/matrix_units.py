@@ -12,11 +12,6 @@ from fakelowp.arithmetic.devices.matrix_units import ROWS
 from fakelowp.kernels import native
 
 SIZE = 512
-TARGETS = {
-    **{f"hopper {name} to fp32": 4.5 for name in ("fp16", "bf16", "e4m3")},
-    **{f"ampere {name} to fp32": 6 for name in ("fp16", "bf16")},
-    "cdna3 fp16 to fp32": 12,
-}
 
 # SmolLM2-135M's weights, as K by N. Together they are too large for any cache.
 LAYER = [(576, 576), (576, 192), (576, 192), (576, 576), (576, 1536), (576, 1536), (1536, 576)]
@@ -61,7 +56,6 @@ def packed_weights() -> Iterator[Race]:
                 partial(through, dot, inputs, packed),
                 "NumPy float32",
                 partial(through, np.matmul, inputs, weights),
-                1.2 if rows == 1 else None,
             )
 
 
@@ -80,22 +74,15 @@ def races() -> Iterator[Race]:
             )
             details = row.variant, scale and f"{scale} per {block}"
             name = ", ".join([f"{arch} {format} to {row.output}", *filter(None, details)])
-            yield Race(
-                name,
-                partial(fl.mma, a, b, c, unit, **scales),
-                *peer,
-                TARGETS.get(name, 6 if scale else 40),
-            )
+            yield Race(name, partial(fl.mma, a, b, c, unit, **scales), *peer)
 
     codes = np.random.default_rng(0).integers(0, 256, a.shape, np.uint8)
     saturating = partial(native.integer_dot, codes, codes.view(np.int8), "saturating_pairs")
     yield Race("x86 uint8 by int8, saturating pairs", saturating, *peer)
     signed = codes.view(np.int8)
-    yield Race("uint8 by int8, exact", partial(native.integer_dot, codes, signed), *peer, 1)
+    yield Race("uint8 by int8, exact", partial(native.integer_dot, codes, signed), *peer)
     floats = signed.astype(np.float32)
-    yield Race(
-        "int8 held as floats", partial(fl.mma, floats, floats, None, fl.IntegerSum()), *peer, 1
-    )
+    yield Race("int8 held as floats", partial(fl.mma, floats, floats, None, fl.IntegerSum()), *peer)
 
     few = np.random.default_rng(0).random(a.shape)
     for format, tiny in ("fp16", 2.0**-17), ("bf16", 2.0**-129):

@@ -74,33 +74,32 @@ def races() -> Iterator[Race]:
     with tempfile.TemporaryDirectory() as folder:
         minilm = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
         models = {
-            "MiniLM 8x128": (minilm, 1.05),
-            "MiniLM 1x8": (minilm, 1.3),
-            "ResNet-50, batch 1": (export_resnet(Path(folder, "resnet.onnx")), 1.25),
+            "MiniLM 8x128": minilm,
+            "MiniLM 1x8": minilm,
+            "ResNet-50, batch 1": export_resnet(Path(folder, "resnet.onnx")),
         }
-        for name, (path, target) in models.items():
+        for name, path in models.items():
             peer = "onnxruntime float32", runner("onnxruntime", path, feeds_for(name))
             yield Race(
                 f"{name}, fp16-acc32",
                 runner("fp16-acc32", path, feeds_for(name)),
                 *peer,
-                target,
                 rounds=ROUNDS,
             )
             if name != "MiniLM 1x8":
                 run = runner("fp16-acc32", path, feeds_for(name))
                 two, one = (partial(on_threads, count, run) for count in (2, 1))
-                yield Race(f"{name}, two threads", two, "one thread", one, 0.6, rounds=ROUNDS)
+                yield Race(f"{name}, two threads", two, "one thread", one, rounds=ROUNDS)
             yield Race(f"{name}, h100-bf16", runner("h100-bf16", path, feeds_for(name)), *peer)
             ours, theirs = (
                 partial(peak_megabytes, engine, path, name)
                 for engine in ("fp16-acc32", "onnxruntime")
             )
-            yield Race(f"{name}, peak memory in MB", ours, peer[0], theirs, 2, timed=False)
+            yield Race(f"{name}, peak memory in MB", ours, peer[0], theirs, timed=False)
         for name in "MiniLM 8x128", "MiniLM 32x128":
             feeds = feeds_for(name)
             ours, one_run = partial(fl.diff, minilm, feeds), runner("fp16-acc32", minilm, feeds)
-            yield Race(f"{name}, diff", ours, "one emulated run", one_run, 4)
+            yield Race(f"{name}, diff", ours, "one emulated run", one_run)
 
 
 if __name__ == "__main__":

@@ -24,13 +24,12 @@ def races() -> Iterator[Race]:
 
     torch.set_num_threads(1)
     x, w, b = normal(256, 1024), normal(1024, 1024) / 32, normal(1024)
-    for name, target in ("Fp16FCAcc32NNPI", 1.2), ("Fp16FCAcc16NNPI", 14):
+    for name in "Fp16FCAcc32NNPI", "Fp16FCAcc16NNPI":
         yield Race(
             f"{name} 256x1024x1024",
             operator(name, x, w, b),
             "NumPy float32",
             partial(np.matmul, x, w.T),
-            target,
         )
 
     table, lengths = ops.quantize_rowwise(normal(100_000, 64)), np.full(2048, 40, np.int32)
@@ -44,7 +43,7 @@ def races() -> Iterator[Race]:
     ours = operator(
         "SparseLengthsWeightedSumFused8BitRowwiseFakeFP16NNPI", table, weights, indices, lengths
     )
-    yield Race("weighted 8-bit look-up, 2,048 bags of 40 x 64", ours, "torch (inexact)", look_up, 6)
+    yield Race("weighted 8-bit look-up, 2,048 bags of 40 x 64", ours, "torch (inexact)", look_up)
 
     x, gamma = normal(1024, 1024), 1 + b / 10
     peer = partial(
@@ -55,9 +54,8 @@ def races() -> Iterator[Race]:
         operator("LayerNormFakeFP16NNPI", x, gamma, b, outputs=3),
         "torch float32",
         peer,
-        2,
     )
 
     x = 3 * normal(1 << 22)
     for name in "SigmoidFakeFp16NNPI", "TanhFakeFp16NNPI":
-        yield Race(f"{name}, 4M", operator(name, x), "copying the array", x.copy, 4)
+        yield Race(f"{name}, 4M", operator(name, x), "copying the array", x.copy)

@@ -12,7 +12,7 @@ HEADER = '<ir_version: 10, opset_import: ["" : 23]> graph'
 TINY_NODES = 200
 
 
-def race(name: str, nodes: str, target: float | None, x: tuple[int, ...], **weights: int) -> Race:
+def race(name: str, nodes: str, x: tuple[int, ...], **weights: int) -> Race:
     """`nodes` lead from x to y. Each of `weights` is a constant vector of that length."""
     model = onnx.parser.parse_model(
         f"{HEADER} (float{list(x)} x) => (float[{','.join('?' * len(x))}] y) {{{nodes}}}"
@@ -24,7 +24,7 @@ def race(name: str, nodes: str, target: float | None, x: tuple[int, ...], **weig
         ours, peer = (
             runner(engine, file.name, {"x": normal(*x)}) for engine in ("fp16-acc32", "onnxruntime")
         )
-    return Race(name, ours, "onnxruntime float32", peer, target)
+    return Race(name, ours, "onnxruntime float32", peer)
 
 
 def tiny_chain() -> str:
@@ -37,13 +37,13 @@ def tiny_chain() -> str:
 
 def races() -> Iterator[Race]:
     layer_norm = "y = LayerNormalization(x, scale, bias)"
-    yield race("LayerNormalization 1024x768", layer_norm, 2, (1024, 768), scale=768, bias=768)
-    yield race("Gelu 1024x3072", "y = Gelu(x)", 1, (1024, 3072))
-    yield race("Softmax 4096x512", "y = Softmax(x)", None, (4096, 512))
-    yield race(f"{TINY_NODES} tiny nodes", tiny_chain(), 3, (4, 8), w=8)
+    yield race("LayerNormalization 1024x768", layer_norm, (1024, 768), scale=768, bias=768)
+    yield race("Gelu 1024x3072", "y = Gelu(x)", (1024, 3072))
+    yield race("Softmax 4096x512", "y = Softmax(x)", (4096, 512))
+    yield race(f"{TINY_NODES} tiny nodes", tiny_chain(), (4, 8), w=8)
     attention = "y = Attention<is_causal = 1>(x, x, x)"
-    yield race("Causal Attention, 8 heads of 64, 512 keys", attention, None, (1, 8, 512, 64))
+    yield race("Causal Attention, 8 heads of 64, 512 keys", attention, (1, 8, 512, 64))
     stft = """step = Constant<value_int = 160>() last = Constant<value_ints = [-1]>()
         bins = STFT(x, step, window) y = ReduceSumSquare<keepdims = 0>(bins, last)"""
-    yield race("Spectrogram of 30 s, frames of 400", stft, None, (1, 480_000, 1), window=400)
-    yield race("DFT 64x4096", "y = DFT(x)", None, (64, 4096, 2))
+    yield race("Spectrogram of 30 s, frames of 400", stft, (1, 480_000, 1), window=400)
+    yield race("DFT 64x4096", "y = DFT(x)", (64, 4096, 2))

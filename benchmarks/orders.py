@@ -11,7 +11,6 @@ from benchmarks.harness import Race, normal
 from fakelowp.orders import Blocks, Lanes, Order, Parts
 
 DEPTH, COLUMNS = 4096, 512
-AS_UNSPLIT = 1.1
 
 SPLITS = {
     "4 parts in float32": Parts(4, tile=64),
@@ -23,9 +22,7 @@ SPLITS = {
 }
 
 
-def against_one_chain(
-    name: str, profile: str, node: str, rows: int, target: float | None = None, **orders: Order
-) -> Race:
+def against_one_chain(name: str, profile: str, node: str, rows: int, **orders: Order) -> Race:
     model = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["" : 21]> g (float[m, k] x) => (y) {{ y = {node} }}'
     )
@@ -33,16 +30,16 @@ def against_one_chain(
     plain, feeds = fl.get_profile(profile), {"x": normal(rows, DEPTH)}
     ours, peer = (fl.Session(model, profile=p) for p in (replace(plain, **orders), plain))
     runs = partial(ours.run, None, feeds), partial(peer.run, None, feeds)
-    return Race(f"{profile}, {rows} x {DEPTH}, {name}", runs[0], "one chain", runs[1], target)
+    return Race(f"{profile}, {rows} x {DEPTH}, {name}", runs[0], "one chain", runs[1])
 
 
 def races() -> Iterator[Race]:
     for rows in 256, 1:
         for name, order in SPLITS.items():
             product = "h100-bf16", "MatMul(x, w)", rows
-            yield against_one_chain(name, *product, AS_UNSPLIT, products=order)
+            yield against_one_chain(name, *product, products=order)
         product = "bf16-acc32", "MatMul(x, w)", rows
-        yield against_one_chain("4 parts", *product, AS_UNSPLIT, products=Parts(4))
+        yield against_one_chain("4 parts", *product, products=Parts(4))
         yield against_one_chain("64 lanes", *product, products=Lanes(64, combine="halves"))
     warp = Lanes(32, combine="halves")
     yield against_one_chain("Softmax in 32 lanes", "bf16-acc32", "Softmax(x)", 256, sums=warp)

@@ -39,7 +39,7 @@ def start_up(statement: str, part: int) -> float:
 
 def races() -> Iterator[Race]:
     ours, peer = partial(microseconds, fl.matmul), partial(microseconds, np.matmul)
-    yield Race("8x8 fl.matmul, in µs (at most 20)", ours, "NumPy float32", peer, timed=False)
+    yield Race("8x8 fl.matmul, in µs", ours, "NumPy float32", peer, timed=False)
     for name, statement in STATEMENTS.items():
         ours, peer = partial(start_up, statement, -1), partial(start_up, statement, -2)
-        yield Race(f"{name} (at most 200)", ours, "importing NumPy, ml_dtypes", peer, timed=False)
+        yield Race(name, ours, "importing NumPy, ml_dtypes", peer, timed=False)

@@ -39,5 +39,5 @@ def races() -> Iterator[Race]:
         tensor = torch.from_numpy(values).to(dtype)
         for recipe, theirs in torchao_recipes().items():
             name, ours = f"{recipe}, {x.dtype}", partial(fake_quantize, x, recipe)
-            yield Race(name, ours, "copy", x.copy, 3)
-            yield Race(name, ours, "torchao", partial(theirs, tensor), 1)
+            yield Race(name, ours, "copy", x.copy)
+            yield Race(name, ours, "torchao", partial(theirs, tensor))

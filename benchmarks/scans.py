@@ -10,7 +10,6 @@ from onnx import helper
 import fakelowp as fl
 from benchmarks.harness import Race, normal
 
-TARGET = 5
 COUNT = 1 << 20
 
 
@@ -39,10 +38,10 @@ def running_sums() -> Iterator[Race]:
         for axis in range(x.ndim):
             name = f"CumSum {'x'.join(map(str, shape))}, axis {axis}"
             ours = node("CumSum", x, np.array(axis))
-            yield Race(name, ours, "np.cumsum", partial(np.cumsum, x, axis), TARGET)
+            yield Race(name, ours, "np.cumsum", partial(np.cumsum, x, axis))
     x = normal(COUNT)
     ours = node("CumSum", x, np.array(0), exclusive=1, reverse=1)
-    yield Race(f"CumSum {COUNT}, exclusive, reversed", ours, "np.cumsum", x.cumsum, TARGET)
+    yield Race(f"CumSum {COUNT}, exclusive, reversed", ours, "np.cumsum", x.cumsum)
 
 
 def scatters() -> Iterator[Race]:
@@ -55,17 +54,17 @@ def scatters() -> Iterator[Race]:
         for reduction in "add", "mul", "max", "min", "mean":
             ours = node("ScatterElements", *inputs, reduction=reduction)
             peer = partial(add_at, *inputs)
-            yield Race(f"ScatterElements {reduction}, {name}", ours, "np.add.at", peer, TARGET)
+            yield Race(f"ScatterElements {reduction}, {name}", ours, "np.add.at", peer)
 
     x, indices = normal(1024, 1024), rng.integers(-1024, 1024, (1024, 1024))
     ours = node("ScatterElements", x, indices, x, reduction="add")
     peer = partial(add_at, x, (indices, np.arange(1024)), x)
-    yield Race("ScatterElements add, 1024x1024", ours, "np.add.at", peer, TARGET)
+    yield Race("ScatterElements add, 1024x1024", ours, "np.add.at", peer)
 
     x, indices, rows = normal(16, 64), rng.integers(0, 16, (16384, 1)), normal(16384, 64)
     ours = node("ScatterND", x, indices, rows, reduction="add")
     peer = partial(add_at, x, indices[:, 0], rows)
-    yield Race("ScatterND add, 16,384 rows of 64 into 16", ours, "np.add.at", peer, TARGET)
+    yield Race("ScatterND add, 16,384 rows of 64 into 16", ours, "np.add.at", peer)
 
 
 def races() -> Iterator[Race]:

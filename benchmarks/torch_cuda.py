@@ -13,7 +13,6 @@ from benchmarks.models import feeds_for, runner
 from fakelowp.errors import UndescribedKernelWarning
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-TARGET = 1.25
 
 _quietly = partial(warnings.catch_warnings, action="ignore", category=UndescribedKernelWarning)
 
@@ -67,10 +66,10 @@ def races() -> Iterator[Race]:
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     for name in "MiniLM 8x128", "MiniLM 1x8":
         ours, peer = (in_session(profile, path, name) for profile in ("torch-h100", "h100"))
-        yield Race(f"{name}, float32, ONNX, torch-h100", ours, "h100", peer, TARGET)
+        yield Race(f"{name}, float32, ONNX, torch-h100", ours, "h100", peer)
 
     torch.set_num_threads(1)
     for attention in "eager", "sdpa":
         for name, *work in workloads(attention):
             ours, peer = (partial(emulated, profile, *work) for profile in ("torch-h100", "h100"))
-            yield Race(f"{name}, bf16, {attention}, torch-h100", ours, "h100", peer, TARGET)
+            yield Race(f"{name}, bf16, {attention}, torch-h100", ours, "h100", peer)

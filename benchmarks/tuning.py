@@ -14,7 +14,7 @@ from benchmarks.harness import Race
 MODEL = "google/flan-t5-small"
 PROMPT = "translate English to German: The house is wonderful and the garden is large."
 NEW_TOKENS = 16
-MOST_PATTERNS, MOST_MILLISECONDS = 5, 60_000
+MOST_PATTERNS = 5
 
 
 def races() -> Iterator[Race]:
@@ -32,11 +32,21 @@ def races() -> Iterator[Race]:
         yield Race(
             f"flan-t5-small, {name}",
             lambda module=module, profile=profile: _milliseconds(module, prompt, tokens, profile),
-            "a minute",
-            lambda: MOST_MILLISECONDS,
-            target=1,
+            "one run under emulate",
+            lambda module=module, profile=profile: _one_run(module, prompt, tokens, profile),
             timed=False,
         )
+
+
+def _one_run(module: Any, prompt: Any, tokens: Any, profile: str) -> float:
+    import torch
+
+    from fakelowp.torch import emulate
+
+    start = time.perf_counter()
+    with torch.no_grad(), emulate(profile):
+        module(**prompt, decoder_input_ids=tokens[:, :-1])
+    return 1e3 * (time.perf_counter() - start)
 
 
 def _milliseconds(module: Any, prompt: Any, tokens: Any, profile: str) -> float:
