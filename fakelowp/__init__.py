@@ -9,11 +9,11 @@ from fakelowp.arithmetic.catalog import get_profile
 from fakelowp.arithmetic.devices.matrix_units import matrix_unit
 from fakelowp.arithmetic.formats import Format, get_format
 from fakelowp.arithmetic.functions import Steps, Table
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.quantization.recipes import Recipe, get_recipe
 from fakelowp.arithmetic.quantization.scalings import Scaling
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.arithmetic.units import (
     AlignedSum,
     Chain,

@@ -8,7 +8,12 @@ from typing import Literal, TypeAlias, get_args
 
 from fakelowp.arithmetic.fields import check_choice, check_integer, one_of, real_number, settle
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format, check_format
-from fakelowp.arithmetic.steps import FUNCTION_NAMES, FunctionName, checked_steps, parse_steps
+from fakelowp.arithmetic.formula_text import (
+    FUNCTION_NAMES,
+    FunctionName,
+    checked_steps,
+    parse_steps,
+)
 
 ACCURATE = "accurate"
 

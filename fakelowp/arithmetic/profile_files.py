@@ -15,11 +15,11 @@ from fakelowp.arithmetic.attention import Attention
 from fakelowp.arithmetic.formats import FORMATS, Format
 from fakelowp.arithmetic.functions import Steps, Table
 from fakelowp.arithmetic.orders import KIND_NAMES, ORDER_KINDS
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.quantization.recipes import RECIPES, Recipe
 from fakelowp.arithmetic.quantization.scalings import IntFormat, Scaling
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.arithmetic.units import FAMILY_NAMES, UNIT_FAMILIES, Unit
 from fakelowp.errors import ProfileError
 

@@ -36,24 +36,31 @@ from fakelowp.arithmetic.formats import (
     get_format,
 )
 from fakelowp.arithmetic.functions import ACCURATE, Functions, check_functions
-from fakelowp.arithmetic.numerics import (
-    GENERAL,
-    Bias,
-    Divide,
-    Numerics,
-    Variance,
-)
 from fakelowp.arithmetic.orders import (
     SEQUENTIAL,
     Order,
     chains_of_terms,
     check_order,
 )
+from fakelowp.arithmetic.per_node.numerics import (
+    GENERAL,
+    Bias,
+    Divide,
+    Numerics,
+    Variance,
+)
+from fakelowp.arithmetic.per_node.resolution import changed_by, numerics_of
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import (
+    NodeLabels,
+    Phase,
+    Select,
+    Selectors,
+    Sizes,
+    get_selects,
+)
 from fakelowp.arithmetic.quantization.methods import Method, method_for
 from fakelowp.arithmetic.quantization.recipes import NO_RECIPE, Recipe, RecipeLike, get_recipe
-from fakelowp.arithmetic.resolution import changed_by, numerics_of
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import NodeLabels, Phase, Select, Selectors, Sizes, get_selects
 from fakelowp.arithmetic.units import IntegerUnit, Unit, check_unit, scale_of
 
 Dtypes = Literal["auto", "declared", "storage"]

@@ -136,7 +136,7 @@ def show(file: File) -> None:
     """Print what a file holds."""
     from fakelowp.caffe2._engine.goldens import stored_operator
     from fakelowp.testing.capture.recording import Recording, is_recording
-    from fakelowp.testing.generate.cases.case import describe_tensors
+    from fakelowp.testing.generate.drawing.case import describe_tensors
     from fakelowp.testing.golden import Golden
 
     if is_recording(file):

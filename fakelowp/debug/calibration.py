@@ -8,10 +8,10 @@ import numpy as np
 
 from fakelowp._batches import as_batches, is_module
 from fakelowp.arithmetic.catalog import ProfileLike, get_profile
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, Select
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.quantization.recipes import NO_RECIPE, Recipe
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import NodeLabels, Select
 from fakelowp.errors import InputError
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.model_files import ModelLike

@@ -13,8 +13,8 @@ from fakelowp._messages import ShownAsText, unknown
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.conversions import TO_FP32
-from fakelowp.arithmetic.numerics import Numerics
-from fakelowp.arithmetic.rules import describe_unmatched
+from fakelowp.arithmetic.per_node.numerics import Numerics
+from fakelowp.arithmetic.per_node.rules import describe_unmatched
 from fakelowp.debug.analysis.paired_run import open_run
 from fakelowp.debug.diff.explanation import baseline_inputs
 from fakelowp.graph.io.model_files import ModelLike

@@ -11,8 +11,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.catalog import call, domain_of
 from fakelowp.ops.core.context import Context

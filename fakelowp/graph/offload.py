@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
-from fakelowp.arithmetic.selectors import Selectors
+from fakelowp.arithmetic.per_node.selectors import Selectors
 from fakelowp.graph.backends import BackendLike, get_backend, remember
 from fakelowp.graph.io import onnxifi
 from fakelowp.graph.io.loading import load_model

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from fakelowp._messages import unknown
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import ProfileLike
-from fakelowp.arithmetic.selectors import Selectors
+from fakelowp.arithmetic.per_node.selectors import Selectors
 from fakelowp.graph.backends import BackendLike
 from fakelowp.graph.coverage import Coverage, coverage_of
 from fakelowp.graph.io.loading import data_files_of, load_model

@@ -16,9 +16,9 @@ from fakelowp.arithmetic.profiles import Profile
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.reference import round
 from fakelowp.testing.generate.cases import operator_names, recipe_of
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer
+from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.ranges import Range
 from fakelowp.testing.generate.samples import KINDS, Shape, cancelling_operands, sample
 

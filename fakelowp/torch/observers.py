@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fakelowp.arithmetic.per_node.selectors import WEIGHT_SIDES, NodeLabels
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import WEIGHT_SIDES, NodeLabels
-from fakelowp.torch import _private
+from fakelowp.torch._private import mode_stack
 from fakelowp.torch.eager.mode import emulate
 from fakelowp.torch.modules import path_of, running_modules
 
@@ -32,7 +32,7 @@ _PRODUCTS: dict[Any, _Product] = {
 }
 
 
-class _Activations(_private.DispatchMode):
+class _Activations(mode_stack.DispatchMode):
     """Notes, for each module, the largest activation of its products that have a weight."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from itertools import takewhile
 from types import FrameType
 
 from fakelowp.graph.passes.sources import Source
-from fakelowp.torch import _private
+from fakelowp.torch._private import autograd_engine
 from fakelowp.torch.modules import frames
 
 _LIBRARIES = "fakelowp.", "torch.", "contextlib."
@@ -21,7 +21,7 @@ def running_line(caller: str) -> Source | None:
     for frame in takewhile(lambda frame: _package(frame) != caller, frames()):
         if not f"{_package(frame)}.".startswith(_LIBRARIES):
             return _line_of(frame)
-        if frame.f_code.co_name == _private.BACKWARD_ENTRY:
+        if frame.f_code.co_name == autograd_engine.BACKWARD_ENTRY:
             break
         if frame.f_code.co_name == "forward" and _package(frame).startswith("torch.nn."):
             in_layer = in_layer or frame

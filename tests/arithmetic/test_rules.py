@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import fakelowp as fl
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, get_select
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
-from fakelowp.arithmetic.selectors import NodeLabels, get_select
 from fakelowp.errors import ProfileError
 
 PRODUCT = NodeLabels("MatMul", "mm_7", "layers.1.mlp.up", "aten.mm.default")

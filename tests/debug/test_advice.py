@@ -8,7 +8,7 @@ import pytest
 
 import fakelowp as fl
 
-from support.failures import FAILURES
+from support.fragile_models import FAILURES
 from support.models import f32, normal, parse
 
 FP16, ACC16, FP8 = map(fl.get_profile, ("fp16-acc32", "fp16-acc16", "h100-e4m3"))

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import fakelowp as fl
-from fakelowp.debug.mismatch.narrowing import smallest_group
+from fakelowp.debug.device_diff.narrowing import smallest_group
 from fakelowp.testing import Golden
 
 from support.backends import Delegating, Toy

@@ -7,7 +7,7 @@ import fakelowp as fl
 from fakelowp.testing import Golden
 
 from support.backends import Toy
-from support.failures import FAILURES
+from support.fragile_models import FAILURES
 from support.models import f32, mlp, normal, parse
 
 pytestmark = pytest.mark.filterwarnings("ignore::fakelowp.HostFallbackWarning")

@@ -15,7 +15,7 @@ from fakelowp.debug.analysis.survey import survey
 from fakelowp.testing import Golden, assert_same_bits, strategies
 
 from support.backends import Toy
-from support.failures import FAILURES
+from support.fragile_models import FAILURES
 from support.models import f32, mlp, normal, padded_tokens, parse
 
 RMS = FAILURES["rms"]

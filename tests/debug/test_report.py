@@ -14,7 +14,7 @@ import fakelowp as fl
 from fakelowp.graph.passes.selection import MODULE_PATH
 from fakelowp.graph.passes.sources import Source
 
-from support.failures import FAILURES
+from support.fragile_models import FAILURES
 from support.models import f32, parse
 
 BROWSER = shutil.which("chromium")

@@ -11,7 +11,7 @@ import fakelowp as fl
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.runtime.onnx_runtime import open_session
 from fakelowp.ops.core.catalog import OPERATORS, newest_operator
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.plan import CaseSource
 
 CONTRIB = sorted(first.name for first, *_ in OPERATORS.values() if first.result_types)

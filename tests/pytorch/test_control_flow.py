@@ -10,8 +10,8 @@ import fakelowp as fl
 from fakelowp.errors import Unsupported
 from fakelowp.torch import emulate, to_onnx
 
+from support.control_flow_modules import Branches, Loops, Model, Scans, inputs, plain
 from support.pytorch import EMULATE, TORCH, Route, assert_all_same_bits, differ
-from support.steered import Branches, Loops, Model, Scans, inputs, plain
 
 
 def in_session(graph, x, **options):

@@ -14,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fakelowp as fl
 from fakelowp.errors import Unsupported
-from fakelowp.torch import _private, compiled_graphs, emulate, to_onnx
+from fakelowp.torch import compiled_graphs, emulate, to_onnx
+from fakelowp.torch._private import dispatch_keys, mode_stack
 from fakelowp.torch.aten.whole.replacements import REPLACEMENTS
 from fakelowp.torch.eager.planning.weights import packed_weights
 
@@ -30,14 +31,15 @@ def arithmetic():
 
 def state_of_pytorch():
     overridden = [
-        (_private.has_kernel(op.name(), "AutogradCPU"), set(op.py_kernels)) for op in REPLACEMENTS
+        (dispatch_keys.has_kernel(op.name(), "AutogradCPU"), set(op.py_kernels))
+        for op in REPLACEMENTS
     ]
     flags = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
     return (
         overridden,
         flags,
         is_in_torch_dispatch_mode(),
-        _private.active_modes(),
+        mode_stack.active_modes(),
         len(packed_weights),
         arithmetic(),
     )

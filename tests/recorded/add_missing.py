@@ -13,8 +13,8 @@ from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.ops.core.catalog import OPERATORS
 from fakelowp.ops.core.implementations.operators import find_implementation
 from fakelowp.testing import Golden
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.plan import CaseSource
 from fakelowp.testing.generate.samples import cancelling_operands
 

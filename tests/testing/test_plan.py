@@ -11,7 +11,7 @@ import fakelowp as fl
 from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.testing.generate.brief import COMMON_OPERATORS, brief_themes_of
 from fakelowp.testing.generate.cases import operator_names
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.plan import BOUNDARIES, CaseSource, themes_of, traits_of
 from fakelowp.testing.generate.samples import EVERY_VALUE, landmarks, sample
 

@@ -1,5 +1,5 @@
 // Float32 functions of the libraries that PyTorch calls on an x86 CPU, which work in float64.
-// kernels/reference/cpu_libraries.py says where the methods come from.
+// kernels/reference/formulas/cpu_libraries.py says where the methods come from.
 #pragma once
 
 #include "kernels/formulas/functions.hpp"

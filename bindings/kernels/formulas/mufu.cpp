@@ -1,4 +1,4 @@
-// MUFU, NVIDIA's special-function unit. kernels/reference/mufu.py defines it.
+// MUFU, NVIDIA's special-function unit. kernels/reference/formulas/mufu.py defines it.
 //
 // The unit's sum has 40 bits, and two things keep it in 32-bit lanes. It is carried as a quotient
 // and a remainder by 2^12, of which most functions need only the quotient. And of the squarer's 17

@@ -5,9 +5,9 @@ Which kernel runs depends on dtypes, sizes and strides; ops/devices/torch_cpu ma
 
 from fakelowp.arithmetic.devices.evidence import Evidence
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format
+from fakelowp.arithmetic.formula_text import FunctionName
 from fakelowp.arithmetic.orders import SEQUENTIAL, Blocks, Cascade, Halves, Lanes, Order
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.steps import FunctionName
 from fakelowp.arithmetic.units import Chain
 
 NAME = "torch-cpu"

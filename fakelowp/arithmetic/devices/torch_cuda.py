@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fakelowp.arithmetic.devices.evidence import Evidence
+from fakelowp.arithmetic.formula_text import FunctionName
 from fakelowp.arithmetic.orders import Blocks, Halves, Lanes, Order
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.steps import FunctionName
 
 
 class Gpu(NamedTuple):

@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.fields import check_integer, check_type, settle
+from fakelowp.arithmetic.per_node.selectors import Phase
 from fakelowp.arithmetic.quantization.scalings import Block, Scaling
-from fakelowp.arithmetic.selectors import Phase
 
 NO_RECIPE = "none"
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from fakelowp.arithmetic.conversions import Rounding
 from fakelowp.arithmetic.fields import check_choice, check_integer, check_type, settle, whole_number
 from fakelowp.arithmetic.formats import FP32, check_format
-from fakelowp.arithmetic.steps import checked_steps, parse_steps
+from fakelowp.arithmetic.formula_text import checked_steps, parse_steps
 
 ScaleFormat = Literal["fp32", "ue8m0", "ue4m3"]
 Block: TypeAlias = Literal["tensor", "row"] | int | tuple[int, int]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fakelowp.arithmetic.catalog import PROFILES, declared_twin, is_built_in_profile
 from fakelowp.arithmetic.devices.evidence import BY_OPERATOR, Evidence, Kind
-from fakelowp.arithmetic.numerics import GENERAL
+from fakelowp.arithmetic.per_node.numerics import GENERAL
 from fakelowp.arithmetic.profiles import Profile
 
 _EMULATORS = "MMA-Sim", "QEMU", "ttsim", "Caffe2"

@@ -15,9 +15,9 @@ from fakelowp._types import ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, PROFILES, ProfileLike, get_profile
 from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.orders import WITHOUT_DRIFT, chain_length
+from fakelowp.arithmetic.per_node.rules import describe_unmatched
+from fakelowp.arithmetic.per_node.selectors import Select, Selectors, get_selects
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import describe_unmatched
-from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
 from fakelowp.debug.analysis.measures import Tolerance, tolerance_for
 from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.graph.backends import Backend, BackendLike, get_backend, ignores_profile, is_built_in

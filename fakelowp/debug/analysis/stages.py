@@ -20,11 +20,11 @@ import onnx_ir as ir
 from fakelowp._types import Array
 from fakelowp.arithmetic.catalog import in_float32
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, FP32, Format, is_float
-from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.orders import WITHOUT_DRIFT
+from fakelowp.arithmetic.per_node.numerics import Numerics
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.graph.backends import is_built_in
 from fakelowp.graph.nodes import (
     attributes_of,

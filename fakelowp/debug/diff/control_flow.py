@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from fakelowp._batches import Feeds
-from fakelowp.arithmetic.selectors import Select
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.debug.analysis.losses import merged
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.survey import NodeError, worse

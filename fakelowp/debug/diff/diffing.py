@@ -9,20 +9,20 @@ from fakelowp._batches import Feeds, Progress, each, is_module
 from fakelowp._messages import listing
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.formats import FormatLike
-from fakelowp.arithmetic.selectors import Selectors
+from fakelowp.arithmetic.per_node.selectors import Selectors
 from fakelowp.debug.analysis.losses import Loss, merged
 from fakelowp.debug.analysis.measures import numbers_of
 from fakelowp.debug.analysis.outputs.choices import changed_choices
 from fakelowp.debug.analysis.paired_run import PairedRun, open_run
 from fakelowp.debug.analysis.survey import NodeError, Survey, survey, worse
+from fakelowp.debug.device_diff.dump_files import DumpsLike
+from fakelowp.debug.device_diff.dumps import saved_tensors
+from fakelowp.debug.device_diff.routes import routed
 from fakelowp.debug.diff.control_flow import has_inside, rolled_together, unrolled_run
 from fakelowp.debug.diff.explanation import Explanation
 from fakelowp.debug.diff.findings import Diff
 from fakelowp.debug.diff.module_batches import worst_batch
 from fakelowp.debug.diff.ranking import rank
-from fakelowp.debug.mismatch.dump_files import DumpsLike
-from fakelowp.debug.mismatch.dumps import saved_tensors
-from fakelowp.debug.mismatch.routes import routed
 from fakelowp.debug.subject import Backward, Subject, open_subjects
 from fakelowp.graph.backends import BackendLike
 from fakelowp.kernels.float_state import ieee_defaults

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.formats import FP32
-from fakelowp.arithmetic.numerics import conversion
+from fakelowp.arithmetic.per_node.numerics import conversion
 from fakelowp.debug.analysis.measures import Tolerance, distance, is_numeric
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.stages import Stage, Values

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from fakelowp._messages import counted, lines_of, listing, printable, printable_lines
 from fakelowp.arithmetic.formats import Format
-from fakelowp.arithmetic.selectors import Phase
+from fakelowp.arithmetic.per_node.selectors import Phase
 from fakelowp.debug.analysis.causes import Cause
 from fakelowp.debug.analysis.losses import Loss
 from fakelowp.debug.analysis.survey import NodeError

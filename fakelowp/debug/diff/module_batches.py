@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
+from fakelowp.arithmetic.per_node.selectors import Select, Selectors, get_selects
 from fakelowp.debug.diff.control_flow import badness, rolled_together
 from fakelowp.debug.diff.findings import Diff
 from fakelowp.debug.subject import Subject

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fakelowp._messages import counted, listing, printable
-from fakelowp.arithmetic.selectors import Phase
+from fakelowp.arithmetic.per_node.selectors import Phase
 from fakelowp.debug.analysis.causes import Cause
 from fakelowp.graph.passes.sources import Source
 

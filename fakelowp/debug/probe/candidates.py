@@ -9,9 +9,9 @@ import numpy as np
 from fakelowp._types import Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion, Flush
 from fakelowp.arithmetic.orders import SEQUENTIAL, Blocks, Order
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.arithmetic.units import Unit
 from fakelowp.debug.probe.orders.schedules import ONE_CHAIN, Schedule, order_at
 from fakelowp.kernels import native

@@ -16,7 +16,7 @@ from fakelowp.graph.backends import Backend, get_backend
 from fakelowp.graph.foreign import is_supported
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.session import Session
-from fakelowp.testing.generate.cases.case import Case
+from fakelowp.testing.generate.drawing.case import Case
 
 BlackBox: TypeAlias = Callable[[Floats, Floats, Floats], Any]
 

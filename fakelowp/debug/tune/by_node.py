@@ -24,15 +24,15 @@ import onnx_ir as ir
 
 from fakelowp._batches import Feeds
 from fakelowp._messages import counted
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import ROOT_MODULE, Select
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import ROOT_MODULE, Select
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.debug.analysis.survey import Survey, survey
 from fakelowp.debug.subject import Subject
 from fakelowp.debug.tune.goals import BROKEN, Goal, Judge, Mark
 from fakelowp.debug.tune.graph_runs import widened
-from fakelowp.debug.tune.layers import tuned
+from fakelowp.debug.tune.layerwise.layers import tuned
 from fakelowp.debug.tune.minimization import Names, pruned
 from fakelowp.debug.tune.mixed_precision import to_mixed_precision
 from fakelowp.debug.tune.paths import Paths

@@ -8,14 +8,14 @@ from typing import Any, Literal
 from fakelowp._batches import Progress, as_batches, is_module
 from fakelowp._messages import unknown, warn_at_caller
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp.arithmetic.per_node.rules import describe_unmatched
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.quantization.recipes import NO_RECIPE, Recipe, RecipeLike, get_recipe
-from fakelowp.arithmetic.rules import describe_unmatched
 from fakelowp.debug.analysis.paired_run import open_run
 from fakelowp.debug.subject import open_subject, refuse_unknown
-from fakelowp.debug.tune.by_layer import tune_graph, tune_module
 from fakelowp.debug.tune.by_node import tune_nodes
 from fakelowp.debug.tune.goals import Metric, goal_of
+from fakelowp.debug.tune.layerwise.by_layer import tune_graph, tune_module
 from fakelowp.debug.tune.result import Tuning
 from fakelowp.debug.tune.trials import Clock
 from fakelowp.errors import UnmatchedRuleWarning

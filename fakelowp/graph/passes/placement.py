@@ -28,9 +28,9 @@ from fakelowp.arithmetic.catalog import (
     get_profile,
     in_float32,
 )
+from fakelowp.arithmetic.per_node.rules import Rule, describe_unmatched
+from fakelowp.arithmetic.per_node.selectors import Select, Selectors
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import Rule, describe_unmatched
-from fakelowp.arithmetic.selectors import Select, Selectors
 from fakelowp.errors import HostFallbackWarning, UnmatchedRuleWarning, Unsupported
 from fakelowp.graph.backends import Backend, BackendLike, get_backend, is_built_in
 from fakelowp.graph.foreign import is_supported

@@ -12,9 +12,8 @@ import onnx_ir as ir
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.catalog import for_shapes
 from fakelowp.arithmetic.formats import FP32, get_format
-from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import (
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import (
     ALIGNMENT,
     WEIGHT_SIDES,
     AtenCall,
@@ -26,6 +25,7 @@ from fakelowp.arithmetic.selectors import (
     layout_of,
     standard_type,
 )
+from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import ModelError
 from fakelowp.graph.nodes import ATEN_OPERATOR as ATEN_OPERATOR
 from fakelowp.graph.nodes import graphs_in, is_control_flow, subgraphs, with_nested

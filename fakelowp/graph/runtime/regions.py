@@ -5,8 +5,8 @@ from functools import partial
 
 import onnx_ir as ir
 
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.graph.backends import BackendLike, Runner, get_backend, is_built_in
 from fakelowp.graph.foreign import compile_foreign
 from fakelowp.graph.nodes import constant_of, is_16_bits, is_control_flow, name_of

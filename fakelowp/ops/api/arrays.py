@@ -8,9 +8,9 @@ import numpy as np
 
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, HALF_DTYPES, is_float
-from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.per_node.numerics import Numerics
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import NodeLabels
 
 _MATMUL = NodeLabels("MatMul", layout="nn", weight=1)
 _FLOAT32 = np.dtype(np.float32)

@@ -10,7 +10,7 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profil
 from fakelowp.arithmetic.conversions import ROUNDINGS, Conversion, Rounding
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.formats import FormatLike, get_format
-from fakelowp.arithmetic.selectors import NodeLabels, layout_of
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, layout_of
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.api.arrays import (

@@ -9,7 +9,7 @@ from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.fields import one_of
 from fakelowp.arithmetic.formats import is_float
-from fakelowp.arithmetic.selectors import AtenCall, NodeLabels
+from fakelowp.arithmetic.per_node.selectors import AtenCall, NodeLabels
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Pooling

@@ -21,9 +21,9 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.formats import is_float
-from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.per_node.numerics import Numerics
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.context import Context, as_array

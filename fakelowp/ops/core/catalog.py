@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fakelowp._types import Array
+from fakelowp.arithmetic.per_node.selectors import WEIGHT_SIDES, NodeLabels, layout_of
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import WEIGHT_SIDES, NodeLabels, layout_of
 from fakelowp.kernels.protocol import Kernels, Packed
 from fakelowp.ops import contrib, standard  # noqa: F401
 from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, Binding, Unrounded

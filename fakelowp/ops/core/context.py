@@ -9,9 +9,9 @@ import numpy as np
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, HALF_DTYPE_OF, HALF_DTYPES
-from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.orders import SEQUENTIAL, Order
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.numerics import Numerics
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.kernels.formulas import (
     IDENTITY,
     Binary,

@@ -20,10 +20,10 @@ from fakelowp._messages import unknown
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import BF16, FP16, FormatLike, get_format
+from fakelowp.arithmetic.formula_text import FUNCTION_NAMES, FunctionName
 from fakelowp.arithmetic.functions import CODES
-from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.orders import Order, chain_length
-from fakelowp.arithmetic.steps import FUNCTION_NAMES, FunctionName
+from fakelowp.arithmetic.per_node.numerics import Numerics
 from fakelowp.kernels.formulas import (
     Binary,
     Comparison,

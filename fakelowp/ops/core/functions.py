@@ -10,8 +10,8 @@ import numpy as np
 
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.conversions import Conversion
+from fakelowp.arithmetic.formula_text import CONSTANTS, rounding_in
 from fakelowp.arithmetic.functions import Function, Steps, Table
-from fakelowp.arithmetic.steps import CONSTANTS, rounding_in
 from fakelowp.ops.core.implementations.functions import registered_function
 
 if TYPE_CHECKING:

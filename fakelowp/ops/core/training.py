@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from fakelowp.arithmetic.fields import real_number, whole_number
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 
 _LARGEST = (1 << 64) - 1
 _counting = threading.Lock()  # Threads may share a Session, and so a state.

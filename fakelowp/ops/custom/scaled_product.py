@@ -10,8 +10,8 @@ from typing import Literal
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.arithmetic.formats import FP32
-from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.orders import SEQUENTIAL, Blocks, Order, Parts
+from fakelowp.arithmetic.per_node.numerics import Numerics
 from fakelowp.arithmetic.units import AlignedSum
 from fakelowp.kernels.protocol import Packed
 from fakelowp.ops.core.checks import check_float, dtype_of

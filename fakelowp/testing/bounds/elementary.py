@@ -8,7 +8,7 @@ from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.fields import one_of
 from fakelowp.arithmetic.formats import FP32, HALF_DTYPE_OF
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults

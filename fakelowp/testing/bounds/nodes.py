@@ -13,8 +13,8 @@ from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.arithmetic.formats import FP32, is_float
 from fakelowp.arithmetic.orders import Sequential
+from fakelowp.arithmetic.per_node.selectors import standard_type
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import standard_type
 from fakelowp.errors import Unsupported
 from fakelowp.graph.nodes import (
     attributes_of,

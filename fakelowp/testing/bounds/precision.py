@@ -11,8 +11,8 @@ from fakelowp.arithmetic.catalog import ProfileLike, get_profile
 from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.formats import FP32, Format, FormatLike, get_format
-from fakelowp.arithmetic.numerics import Numerics
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.numerics import Numerics
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.kernels import get_kernels, reference
 from fakelowp.ops.api.arrays import to_declared
 from fakelowp.ops.core.context import Context

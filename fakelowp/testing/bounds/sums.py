@@ -22,7 +22,7 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profil
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import FP32, Format, FormatLike, get_format
 from fakelowp.arithmetic.orders import Order
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.units import (
     AlignedSum,
     BlockUnit,
@@ -38,9 +38,9 @@ from fakelowp.errors import Unsupported
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import product_shape
-from fakelowp.kernels.reference.dot import walks_in_order
+from fakelowp.kernels.reference.products.dot import walks_in_order
+from fakelowp.kernels.reference.products.tensix import multiplied_pieces
 from fakelowp.kernels.reference.rounding import flush
-from fakelowp.kernels.reference.tensix import multiplied_pieces
 from fakelowp.ops.api.arrays import product_numerics, to_declared, to_floats
 from fakelowp.ops.core.context import matmul_shape
 from fakelowp.testing.bounds.intervals import DOUBLE_ROUNDOFF, Interval, binade

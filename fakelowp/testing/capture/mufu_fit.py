@@ -20,7 +20,7 @@ from fakelowp.arithmetic.devices.mufu.table import QUADRATICS, MufuOp, MufuTable
 from fakelowp.errors import MufuTableError
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.formulas import Formula, Instruction
-from fakelowp.kernels.reference.mufu import factors
+from fakelowp.kernels.reference.formulas.mufu import factors
 
 # PTX's `<op>.approx.ftz.f32`, whose sine takes radians.
 PtxUnit: TypeAlias = Callable[[MufuOp, Floats], Floats]

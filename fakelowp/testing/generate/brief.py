@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.plan import BOUNDARIES, Traits, in_turns, traits_of
 from fakelowp.testing.generate.samples import EVERY_VALUE, Kind, landmarks
 

@@ -10,9 +10,9 @@ import onnx
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.formats import is_float
-from fakelowp.testing.generate.cases.case import Case, labels_by_extent
-from fakelowp.testing.generate.cases.drawer import OPSET
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.case import Case, labels_by_extent
+from fakelowp.testing.generate.drawing.drawer import OPSET
+from fakelowp.testing.generate.drawing.theme import Theme
 
 Draw: TypeAlias = Callable[[str, Theme], Case]
 Evaluate: TypeAlias = Callable[[Case], Mapping[str, Array]]

@@ -13,8 +13,8 @@ import numpy as np
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import FakelowpError
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.graphs import Evaluate
 from fakelowp.testing.generate.plan import Traits, in_turns, traits_of
 from fakelowp.testing.generate.samples import Kind

@@ -25,9 +25,9 @@ from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.ops.core.registry import Operator
 from fakelowp.testing.generate.cases import recipe_of
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer
+from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.samples import EVERY_VALUE, Kind, landmarks
 
 BOUNDARIES = 16, 64, 128, 1024, 4096

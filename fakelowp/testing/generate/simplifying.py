@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx
 
 from fakelowp._types import Array
-from fakelowp.testing.generate.cases.case import Case, labels_by_extent
+from fakelowp.testing.generate.drawing.case import Case, labels_by_extent
 from fakelowp.testing.generate.graphs import Evaluate
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import ProfileLike
+from fakelowp.arithmetic.per_node.selectors import Selectors, get_selects
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import Selectors, get_selects
 from fakelowp.graph.backends import BackendLike
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.testing.golden.container import SUFFIX

@@ -23,7 +23,7 @@ from fakelowp._messages import unknown
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, Format, get_format, is_float
-from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.per_node.numerics import Numerics
 from fakelowp.arithmetic.unit_text import value_to_text
 from fakelowp.errors import HostFallbackWarning, InputError
 from fakelowp.graph.io.loading import load_model

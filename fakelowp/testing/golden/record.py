@@ -17,9 +17,9 @@ from fakelowp._files import write_atomically
 from fakelowp._messages import ShownAsText, lines_of, listing, printable_lines
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
+from fakelowp.arithmetic.per_node.selectors import Select, Selectors, get_selects
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import Select, Selectors, get_selects
 from fakelowp.errors import HostFallbackWarning, ModelError
 from fakelowp.graph.backends import BackendLike, get_backend, ignores_profile
 from fakelowp.graph.control_flow.steps import recording_decisions

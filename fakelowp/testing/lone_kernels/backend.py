@@ -14,8 +14,8 @@ from fakelowp._messages import unknown
 from fakelowp._types import Array
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, FormatLike, get_format, is_float
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.graph.backends import Runner
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.nodes import attributes_of, constant_of, name_of

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from fakelowp.arithmetic.attention import WHOLE_ROWS, Attention
 from fakelowp.arithmetic.devices.matrix_units import device_units
 from fakelowp.arithmetic.formats import BF16, FORMATS, FP16, FP32, TF32, Format
-from fakelowp.arithmetic.numerics import Numerics
 from fakelowp.arithmetic.orders import SEQUENTIAL, Blocks, Halves, Lanes, Neighbours, Order, Parts
+from fakelowp.arithmetic.per_node.numerics import Numerics
 from fakelowp.arithmetic.units import Chain, ExactSum, Unit
 from fakelowp.graph.nodes import operator_of
 from fakelowp.testing.mismatch.parts import Part

@@ -10,7 +10,7 @@ from fakelowp._types import ArrayLike
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.fields import real_number
 from fakelowp.arithmetic.formats import is_float
-from fakelowp.arithmetic.selectors import Selectors
+from fakelowp.arithmetic.per_node.selectors import Selectors
 from fakelowp.errors import FakelowpError, InputError, InputTypeError
 from fakelowp.graph.backends import Backend, BackendLike, get_backend, ignores_profile
 from fakelowp.graph.io.loading import load_model

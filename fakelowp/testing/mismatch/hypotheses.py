@@ -12,10 +12,10 @@ from fakelowp._messages import listing
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.per_node.resolution import changed_by
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.resolution import changed_by
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.errors import FakelowpError
 from fakelowp.graph.nodes import moves_data
 from fakelowp.graph.passes.marks.rounding_marks import mark

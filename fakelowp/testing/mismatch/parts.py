@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.formats import is_float
-from fakelowp.arithmetic.numerics import Numerics
+from fakelowp.arithmetic.per_node.numerics import Numerics
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import Backend, get_backend, is_built_in
 from fakelowp.graph.nodes import (

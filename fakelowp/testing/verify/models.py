@@ -10,12 +10,12 @@ import onnx_ir as ir
 from fakelowp._batches import Progress, each
 from fakelowp._messages import listing
 from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.per_node.rules import describe_unmatched
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import describe_unmatched
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.graph.io.recorded import needs_pytorch
 from fakelowp.graph.nodes import declares_16_bits, describe
-from fakelowp.testing.generate.cases.case import describe_tensors
+from fakelowp.testing.generate.drawing.case import describe_tensors
 from fakelowp.testing.generate.feeds import generate_feeds
 from fakelowp.testing.generate.samples import Kind
 from fakelowp.testing.generate.shrinking import Tensors, shrink

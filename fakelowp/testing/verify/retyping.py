@@ -16,7 +16,7 @@ from fakelowp.arithmetic.profiles import Profile
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.ops.core.registry import MICROSOFT
-from fakelowp.testing.generate.cases.case import Case
+from fakelowp.testing.generate.drawing.case import Case
 
 FLOAT32 = np.dtype(np.float32)
 DECLARED_DTYPES = FLOAT32, np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)

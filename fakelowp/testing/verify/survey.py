@@ -18,8 +18,8 @@ from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.ops.core.registry import operator_name
 from fakelowp.testing.generate.brief import COMMON_OPERATORS, brief_themes_of
 from fakelowp.testing.generate.cases import operator_names
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.theme import Theme
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.graphs import chained, patterns_with
 from fakelowp.testing.generate.paths import emptied, has_odd_shape, path_themes_of, with_last_input
 from fakelowp.testing.generate.plan import CaseSource, first_contact, themes_of, traits_of

@@ -7,8 +7,8 @@ from functools import partial
 
 from fakelowp._batches import Progress, each
 from fakelowp._messages import listing
-from fakelowp.arithmetic.selectors import NodeLabels
-from fakelowp.testing.generate.cases.case import Case
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
+from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.shrinking import shrink
 from fakelowp.testing.generate.simplifying import plainest
 from fakelowp.testing.verify.checker import describe_failure, fails_like

@@ -19,8 +19,14 @@ from torch.autograd.graph import get_gradient_edge
 from torch.fx import Graph, GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
-from fakelowp.torch import _private
-from fakelowp.torch._private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from fakelowp.torch._private import (
+    autograd_engine,
+    fx,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 Body: TypeAlias = Callable[..., Any]
 
@@ -68,7 +74,7 @@ def survey(
 def _not_run(body: Body, inputs: Sequence[Any]) -> Survey:
     if isinstance(body, GraphModule):  # It has no closure, and returns a flat tuple.
         return Survey([], tuple(inputs))
-    with _private.without_values(), torch.no_grad():
+    with fx.without_values(), torch.no_grad():
         return survey([body], inputs, lambda x: torch.empty(x.shape, dtype=x.dtype, device="cpu"))
 
 
@@ -105,7 +111,7 @@ def _edges_below(results: Any, before: int) -> set[tuple[Any, int]]:
         node, _ = edge = pending.pop()
         if node is not None and edge not in edges:
             edges.add(edge)
-            pending += node.next_functions if _private.number_of(node) > before else ()
+            pending += node.next_functions if autograd_engine.number_of(node) > before else ()
     return edges
 
 
@@ -114,7 +120,7 @@ def cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any])
         if_false(*operands)
         return if_true(*operands)
     taken, other = (if_true, if_false) if predicate else (if_false, if_true)
-    before = _private.newest_gradient_node()
+    before = autograd_engine.newest_gradient_node()
     results = taken(*operands)
     if not torch.is_grad_enabled():
         return results

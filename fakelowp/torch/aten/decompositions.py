@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakelowp.torch._private import core_decompositions, decompositions_of
+from fakelowp.torch._private.fx import core_decompositions, decompositions_of
+from fakelowp.torch.aten.calls.overloads import moves_data, only_draws, written_arguments
 from fakelowp.torch.aten.formulas.table import ATEN_FORMULAS
-from fakelowp.torch.aten.overloads import moves_data, only_draws, written_arguments
 from fakelowp.torch.aten.table import lowering_of
 from fakelowp.torch.aten.whole.definition import FORMULAS
 

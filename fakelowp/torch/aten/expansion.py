@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,18 @@ from fakelowp._messages import one_line
 from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Spec, Symbol
 from fakelowp.ops.api.arrays import to_numpy
-from fakelowp.torch import _private
-from fakelowp.torch._private import OpOverload, tree_map
+from fakelowp.torch._private import (
+    OpOverload,
+    dispatch_keys,
+    fx,
+    mode_stack,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
+from fakelowp.torch.aten.calls.overloads import functional_form, written_arguments
 from fakelowp.torch.aten.decompositions import decompositions
-from fakelowp.torch.aten.overloads import functional_form, written_arguments
 from fakelowp.torch.aten.table import lowering_of
 from fakelowp.torch.tensors import Results, results_of, torch_dtype
 
@@ -54,7 +62,7 @@ class _Leaf:
 
 
 def expansion_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Expansion:
-    leaves, structure = _private.tree_flatten((tuple(args), dict(kwargs)))
+    leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
     described = [Spec(x.dtype, x.shape) if is_value(x) else x for x in leaves]
     return _traced(op, structure, tuple(_Leaf(x, repr(x)) for x in described))
 
@@ -65,7 +73,7 @@ def is_value(x: Any) -> bool:
 
 @lru_cache(maxsize=_EXPANSIONS_KEPT)
 def _traced(op: OpOverload, structure: Any, leaves: Sequence[_Leaf]) -> Expansion:
-    with torch.inference_mode(False), _private.only_fake_tensors(), torch.no_grad():
+    with torch.inference_mode(False), fx.only_fake_tensors(), torch.no_grad():
         examples = [
             torch.empty(x.shape, dtype=torch_dtype(x.dtype), device="cpu")  # type: ignore[arg-type]
             if isinstance(x := leaf.value, Spec)
@@ -73,7 +81,7 @@ def _traced(op: OpOverload, structure: Any, leaves: Sequence[_Leaf]) -> Expansio
             for leaf in leaves
         ]
         inputs = [x for x in examples if isinstance(x, torch.Tensor)]
-        args, kwargs = _private.tree_unflatten(examples, structure)
+        args, kwargs = tree_unflatten(examples, structure)
         tracer = _Tracer(inputs)
         try:
             returned = tracer.expand(decompositions()[op], args, kwargs)
@@ -92,7 +100,7 @@ def _traced(op: OpOverload, structure: Any, leaves: Sequence[_Leaf]) -> Expansio
 
 def _needed_steps(expansion: Expansion) -> list[Step]:
     def slots_in(tree: Any) -> set[Slot]:
-        return {x for x in _private.tree_leaves(tree) if isinstance(x, Slot)}
+        return {x for x in tree_leaves(tree) if isinstance(x, Slot)}
 
     needed, steps = slots_in([expansion.returned, *expansion.updates.values()]), []
     for step in reversed(expansion.steps):
@@ -102,7 +110,7 @@ def _needed_steps(expansion: Expansion) -> list[Step]:
     return steps[::-1]
 
 
-class _Tracer(_private.DispatchMode):
+class _Tracer(mode_stack.DispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.expansion = Expansion()
@@ -122,7 +130,7 @@ class _Tracer(_private.DispatchMode):
             return x
         if id(x) in self._slots:
             return self._slots[id(x)]
-        with _private.no_modes():
+        with mode_stack.no_modes():
             return to_numpy(x, "a constant")
 
     def expand(self, decomposition: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -141,10 +149,10 @@ class _Tracer(_private.DispatchMode):
         if not lowering_of(op):
             if op in decompositions():
                 return self.expand(decompositions()[op], args, kwargs)
-            if _private.is_composite(op):
-                return self.expand(lambda *a, **k: _private.decompose(op, *a, **k), args, kwargs)
+            if dispatch_keys.is_composite(op):
+                return self.expand(partial(dispatch_keys.decompose, op), args, kwargs)
         returned = op(*args, **kwargs)
-        tensors = [y for y in _private.tree_leaves(returned) if isinstance(y, torch.Tensor)]
+        tensors = [y for y in tree_leaves(returned) if isinstance(y, torch.Tensor)]
         if not tensors:  # A question about a tensor's device, say.
             return returned
         if not lowering_of(op):

@@ -3,7 +3,7 @@
 import builtins
 from collections import Counter
 
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 
 # Eager PyTorch and its tracers call these by different names.
 _ONE_NAME = ("batch_norm",)

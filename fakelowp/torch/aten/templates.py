@@ -5,8 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.graph.builders import Recorder, Spec, Symbol, Value
 from fakelowp.torch.aten.translation import record
 from fakelowp.torch.tensors import Results

@@ -11,20 +11,20 @@ from torch.fx.node import map_arg
 from fakelowp._messages import one_line
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.formats import is_float
-from fakelowp.arithmetic.selectors import NodeLabels, Phase
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, Phase
 from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Builder, Eager, Recorder, Symbol, Value
 from fakelowp.graph.passes.selection import ALIAS, labels_as_metadata
 from fakelowp.kernels import get_kernels
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.torch._private import OpOverload, tree_leaves
+from fakelowp.torch.aten.calls.gradients import role_of
+from fakelowp.torch.aten.calls.strides import call_as_metadata, strides_as_metadata
+from fakelowp.torch.aten.calls.work import is_product
 from fakelowp.torch.aten.control_flow import nodes_within
-from fakelowp.torch.aten.gradients import role_of
 from fakelowp.torch.aten.kernels import Lowered, lower
 from fakelowp.torch.aten.scopes import Scopes
-from fakelowp.torch.aten.strides import call_as_metadata, strides_as_metadata
 from fakelowp.torch.aten.table import base_name
-from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.tensors import HALVES, Results, results_of
 
 # Where autograd adds two gradients, the node has no module, but only the stack trace of the

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fakelowp._types import Floats
 from fakelowp.arithmetic.devices.mufu.table import MufuOp, MufuTable
 from fakelowp.testing.capture.mufu_fit import fit_table
-from fakelowp.torch import _private
+from fakelowp.torch._private import device_hooks
 
 _PROFILES_BY_CAPABILITY = {(8, 0): "torch-a100", (9, 0): "torch-h100"}
 _PTX_FUNCTION = (
@@ -98,7 +98,9 @@ class Gpu(Device):
 
     def _instruction(self, op: MufuOp, x: Floats) -> Floats:
         source = _PTX_FUNCTION.format(name="rsqrt" if op == "rsq" else op)
-        y: Floats = _private.cuda_kernel(source)(torch.from_numpy(x).to(self.device)).cpu().numpy()
+        y: Floats = (
+            device_hooks.cuda_kernel(source)(torch.from_numpy(x).to(self.device)).cpu().numpy()
+        )
         return y
 
 

@@ -10,13 +10,13 @@ from torch.fx.traceback import preserve_node_meta
 
 from fakelowp._messages import unknown
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, get_profile
-from fakelowp.arithmetic.selectors import Phase, get_selects
+from fakelowp.arithmetic.per_node.selectors import Phase, get_selects
 from fakelowp.graph.backends import get_backend
 from fakelowp.ops.core.training import Run, checked_state, running
-from fakelowp.torch import _private
+from fakelowp.torch._private import autograd_engine, dynamo, fx, mode_stack, tree_leaves
+from fakelowp.torch.aten.calls.gradients import mark_roles
 from fakelowp.torch.aten.control_flow import nodes_within
 from fakelowp.torch.aten.decompositions import before_translation
-from fakelowp.torch.aten.gradients import mark_roles
 from fakelowp.torch.compile.between_graphs import BetweenGraphs
 from fakelowp.torch.compile.module_paths import resolve_module_paths
 from fakelowp.torch.compile.pieces import SHAPES_KEPT, has_control_flow, in_pieces
@@ -70,9 +70,9 @@ def _straight(settings: Settings, module: GraphModule, example_inputs: Sequence[
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         mark_roles(joint)
-        return _private.partition(joint, *args, **kwargs)
+        return dynamo.partition(joint, *args, **kwargs)
 
-    compiler = _private.aot_backend(
+    compiler = dynamo.aot_backend(
         fw_compiler=forward,
         bw_compiler=backward,
         partition_fn=partition,
@@ -102,18 +102,18 @@ def _caller(**arguments: Any) -> Callable[..., Any]:
     mode = cache(lambda: BetweenGraphs(_settings(**arguments)))
 
     def call(function: Callable[[], Any]) -> Any:
-        with _private.noting_methods():
+        with dynamo.noting_methods():
             # Under a mode of `emulate`, Dynamo would give up on the function for good.
-            return _private.call_without_modes(EmulatingMode, mode().call, function)
+            return mode_stack.call_without_modes(EmulatingMode, mode().call, function)
 
     return call
 
 
-_private.around_compiled_calls(backend, _caller)
+dynamo.around_compiled_calls(backend, _caller)
 
 
 def _described(module: GraphModule) -> list[Any]:
-    return _private.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    return tree_leaves([node.meta.get("val") for node in module.graph.nodes])
 
 
 def _has_symbols(x: Any) -> bool:
@@ -153,18 +153,22 @@ def _compile(
         plan, given = planned(inputs)
         for emulation in (dispatcher.emulation for dispatcher in callers):
             emulation.note_emulated(0, plan.matched)
-            if phase == "backward" and emulation.has_unreported and _private.is_in_backward():
-                _private.after_backward(emulation.report_unmatched)
+            if (
+                phase == "backward"
+                and emulation.has_unreported
+                and autograd_engine.is_in_backward()
+            ):
+                autograd_engine.after_backward(emulation.report_unmatched)
         state = callers[0].emulation.state if callers else checked_state(settings.state)
         with running(Run(state, is_pytorch=True)):
             return plan(given)
 
     def run(*inputs: Any) -> Any:
-        if modes := [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]:
+        if modes := [mode for mode in mode_stack.active_modes() if isinstance(mode, BetweenGraphs)]:
             callers[:] = [modes[-1].dispatcher]
-        return _private.call_without_modes(EmulatingMode, run_plan, inputs)
+        return mode_stack.call_without_modes(EmulatingMode, run_plan, inputs)
 
-    return _private.boxed(run)
+    return dynamo.boxed(run)
 
 
 def _specialised(
@@ -179,5 +183,5 @@ def _specialised(
         )
 
     with preserve_node_meta(), torch.no_grad():
-        traced: GraphModule = _private.trace(with_sizes, "fake")(*(x.detach() for x in tensors))
+        traced: GraphModule = fx.trace(with_sizes, "fake")(*(x.detach() for x in tensors))
     return traced

@@ -14,8 +14,8 @@ import torch
 
 from fakelowp.graph.backends import is_built_in
 from fakelowp.kernels import get_kernels
-from fakelowp.torch import _private
-from fakelowp.torch.aten.overloads import moves_data
+from fakelowp.torch._private import autograd_engine, dynamo, mode_stack
+from fakelowp.torch.aten.calls.overloads import moves_data
 from fakelowp.torch.compile.plans import CompiledGraph, add_to_history
 from fakelowp.torch.compile.regions import Settings
 from fakelowp.torch.eager.dispatch import Dispatcher
@@ -45,7 +45,7 @@ class BetweenGraphs(EmulatingMode):
     def call(self, function: Callable[[], Any]) -> Any:
         emulation, self._records = self.dispatcher.emulation, torch.is_grad_enabled()
         try:
-            with _private.keeping_operators_whole(), emulating(self):
+            with dynamo.keeping_operators_whole(), emulating(self):
                 result = function()
         finally:
             self._follow_gradients()
@@ -61,7 +61,7 @@ class BetweenGraphs(EmulatingMode):
         if not is_built_in(self._backend) and not moves_data(op):
             reason = f"it is in no graph, so {self._backend.name!r} does not get it"
             on_host = self.dispatcher.on_host
-            return _private.call_without_modes(
+            return mode_stack.call_without_modes(
                 EmulatingMode, on_host, op, args, kwargs or {}, reason
             )
         result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -73,7 +73,7 @@ class BetweenGraphs(EmulatingMode):
         """A result gets its `grad_fn` only after it has left this mode. That of an
         `autograd.Function` gets it later still, when gradients are on again."""
         while self._latest:
-            if node := _private.gradient_node(*self._latest.pop()):
+            if node := autograd_engine.gradient_node(*self._latest.pop()):
                 self._emulate(node)
 
     def emulate_gradients_of(self, results: Any) -> None:
@@ -81,4 +81,4 @@ class BetweenGraphs(EmulatingMode):
             self._emulate(node)
 
     def _emulate(self, node: Any) -> None:
-        node.register_prehook(lambda _: _private.push_mode(EmulatingMode(self.dispatcher)))
+        node.register_prehook(lambda _: mode_stack.push_mode(EmulatingMode(self.dispatcher)))

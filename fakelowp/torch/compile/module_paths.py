@@ -8,14 +8,14 @@ so the module itself is looked up in the model that is running.
 from torch.fx import GraphModule
 from torch.nn import Module
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import dynamo
 from fakelowp.torch.aten.translation import PATH_IN_TRACE
 from fakelowp.torch.modules import path_of, running_modules
 
 
 def resolve_module_paths(graph: GraphModule, per_instance: bool) -> None:
     """With `per_instance`, layers that run the same code do not share what it is compiled to."""
-    frame = _private.TracedFrame()
+    frame = dynamo.TracedFrame()
     owner = frame.owner()
     around = [owner, *running_modules()] if isinstance(owner, Module) else running_modules()
     if per_instance and isinstance(owner, Module) and path_of(around):
@@ -37,7 +37,7 @@ def resolve_module_paths(graph: GraphModule, per_instance: bool) -> None:
         node.meta["stack_trace"] = f"{node.meta.get('stack_trace') or ''}{PATH_IN_TRACE}{path}\n"
 
 
-def _module_at(frame: _private.TracedFrame, source: str) -> Module | None:
+def _module_at(frame: dynamo.TracedFrame, source: str) -> Module | None:
     """Or else the nearest one that holds it: Dynamo writes `layers.0`, which is not Python."""
     while source and not isinstance(found := frame.evaluate(source), Module):
         source = source.rpartition(".")[0]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import fx, mode_stack, tree_flatten, tree_leaves, tree_unflatten
 from fakelowp.torch.aten.control_flow import IN_PYTHON, bodies_of
 from fakelowp.torch.compile.between_graphs import BetweenGraphs
 from fakelowp.torch.eager.mode import EmulatingMode
@@ -40,7 +40,7 @@ def in_pieces(module: GraphModule, compile_piece: _Compile) -> GraphModule:
     for node in module.graph.nodes:
         number += number % 2 != _stays_in_python(node)
         numbers[node] = number
-        _private.forget_examples(node)
+        fx.forget_examples(node)
     whole = split_module(module, module, numbers.__getitem__, keep_original_order=True)
     for call in whole.graph.find_nodes(op="call_module"):
         if int(call.target.rpartition("_")[2]) % 2 == 0:
@@ -52,15 +52,15 @@ def _stays_in_python(node: Node) -> bool:
     """Control flow, and whatever takes a number or a size from a tensor's values."""
     if node.target is operator.getitem and isinstance(source := node.args[0], Node):
         return source.target in IN_PYTHON
-    is_about_numbers = node.target in ("item", _private.ASSERT_SCALAR)
-    return node.target in IN_PYTHON or is_about_numbers or _private.has_unknown_size(node)
+    is_about_numbers = node.target in ("item", fx.ASSERT_SCALAR)
+    return node.target in IN_PYTHON or is_about_numbers or fx.has_unknown_size(node)
 
 
 class _Piece(torch.nn.Module):
     def __init__(self, graph: GraphModule, compile_piece: _Compile) -> None:
         super().__init__()
         self._graph, self._compile = graph, compile_piece
-        self._structure = _private.tree_flatten(graph.graph.output_node().args[0])[1]
+        self._structure = tree_flatten(graph.graph.output_node().args[0])[1]
         self._compiled: dict[Any, Callable[..., Any]] = {}
 
     def forward(self, *inputs: Any) -> Any:
@@ -71,20 +71,20 @@ class _Piece(torch.nn.Module):
                 del self._compiled[next(iter(self._compiled))]
             self._compiled[key] = self._for_inputs(inputs)
         results = self._compiled[key](*inputs)
-        modes = [mode for mode in _private.active_modes() if isinstance(mode, BetweenGraphs)]
+        modes = [mode for mode in mode_stack.active_modes() if isinstance(mode, BetweenGraphs)]
         for mode in modes[-1:]:  # Autograd adds the pieces' gradients, and those sums round.
             mode.emulate_gradients_of(results)
-        return _private.tree_unflatten(results, self._structure)
+        return tree_unflatten(results, self._structure)
 
     def _for_inputs(self, inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = torch.fx.Graph()
-        graph.output(tuple(_private.tree_leaves(graph.graph_copy(self._graph.graph, {}))))
+        graph.output(tuple(tree_leaves(graph.graph_copy(self._graph.graph, {}))))
         # Tracing would take a tensor that is passed twice for one input.
         examples = [
             x.detach().requires_grad_(x.requires_grad) if _is_repeated(x, inputs[:position]) else x
             for position, x in enumerate(inputs)
         ]
-        compiled: Callable[..., Any] = _private.call_without_modes(
+        compiled: Callable[..., Any] = mode_stack.call_without_modes(
             EmulatingMode, self._compile, GraphModule(self._graph, graph), examples
         )
         return compiled

@@ -13,14 +13,14 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from fakelowp._messages import listing
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Phase
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Phase
 from fakelowp.errors import HostFallbackWarning, Unsupported
 from fakelowp.graph.builders import Recorder
 from fakelowp.graph.passes.scheduling import waves
 from fakelowp.graph.runtime.program import Program, Step
-from fakelowp.torch import _private
-from fakelowp.torch.aten.overloads import only_compares, only_draws
+from fakelowp.torch._private import OpOverload
+from fakelowp.torch.aten.calls.overloads import only_compares, only_draws
 from fakelowp.torch.aten.translation import constant_of, name_scopes, translate
 from fakelowp.torch.compile.regions import Region, Settings, source_of
 from fakelowp.torch.eager.tracking.shadows import Shadows
@@ -144,7 +144,7 @@ class Plan:
         return offloadable
 
     def _is_exact_in_torch(self, node: Node) -> bool:
-        if not isinstance(op := node.target, _private.OpOverload):
+        if not isinstance(op := node.target, OpOverload):
             return False
         return only_draws(op) or (only_compares(op) and not self._settings.profile.rounds_float32)
 
@@ -164,7 +164,7 @@ class Plan:
 
 
 def _only_draws(node: Node) -> bool:
-    return isinstance(node.target, _private.OpOverload) and only_draws(node.target)
+    return isinstance(node.target, OpOverload) and only_draws(node.target)
 
 
 def _in_torch(node: Any) -> Step:

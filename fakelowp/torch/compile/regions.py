@@ -14,8 +14,8 @@ import torch
 from torch.fx import Node
 
 from fakelowp.arithmetic.formats import HALF_DTYPES
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, Phase, Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import NodeLabels, Phase, Select
 from fakelowp.errors import HostFallbackWarning, UnmatchedRuleWarning, Unsupported
 from fakelowp.graph.backends import Backend
 from fakelowp.graph.builders import Recorder, Spec, Value
@@ -25,7 +25,7 @@ from fakelowp.graph.session import Session
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.ops.core.training import TrainingState
 from fakelowp.torch._private import OpOverload
-from fakelowp.torch.aten.overloads import moves_data
+from fakelowp.torch.aten.calls.overloads import moves_data
 from fakelowp.torch.aten.steps import FLOAT32
 from fakelowp.torch.aten.translation import runs_as_declared, translate
 from fakelowp.torch.eager.device.memory import moved

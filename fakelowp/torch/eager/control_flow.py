@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import dynamo, mode_stack, tree_leaves
 from fakelowp.torch.aten.control_flow import IN_PYTHON, is_surveying
 from fakelowp.torch.eager.device.memory import on_device
 from fakelowp.torch.eager.mode import EmulatingMode
@@ -18,11 +18,11 @@ exporter: ContextVar[Callable[..., Any] | None] = ContextVar("exporter", default
 def _runs_in_python(arguments: Sequence[Any]) -> bool:
     if is_surveying.get():
         return True
-    if _private.is_tracing() or torch.compiler.is_exporting():
+    if mode_stack.is_tracing() or torch.compiler.is_exporting():
         return False
-    if any(isinstance(mode, EmulatingMode) for mode in _private.active_modes()):
+    if any(isinstance(mode, EmulatingMode) for mode in mode_stack.active_modes()):
         return True
-    return any(map(on_device, _private.tree_leaves(arguments)))
+    return any(map(on_device, tree_leaves(arguments)))
 
 
 def _stand_in(arguments: Sequence[Any]) -> Callable[..., Any] | None:
@@ -31,12 +31,12 @@ def _stand_in(arguments: Sequence[Any]) -> Callable[..., Any] | None:
 
 def _in_python(op: Any, *arguments: Any) -> Any:
     results = IN_PYTHON[op](*arguments)
-    for mode in _private.active_modes():
+    for mode in mode_stack.active_modes():
         if isinstance(mode, EmulatingMode):
             mode.dispatcher.after_control_flow(results)
     return results
 
 
 for _function in _stand_in, _in_python:
-    _private.hide_from_dynamo(_function)
-_private.intercept_control_flow(IN_PYTHON, _stand_in)
+    dynamo.hide_from_dynamo(_function)
+dynamo.intercept_control_flow(IN_PYTHON, _stand_in)

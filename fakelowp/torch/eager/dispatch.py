@@ -14,20 +14,19 @@ from torch import Tensor
 
 from fakelowp.arithmetic.conversions import TO_FP16
 from fakelowp.arithmetic.formats import FP16
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.training import Run, running
 from fakelowp.ops.core.undescribed import collecting_undescribed
-from fakelowp.torch import _private
-from fakelowp.torch._private import OpOverload, tree_leaves
+from fakelowp.torch._private import OpOverload, dispatch_keys, mode_stack, tree_leaves
+from fakelowp.torch.aten.calls.overloads import only_compares
+from fakelowp.torch.aten.calls.work import is_product, multiply_adds
 from fakelowp.torch.aten.decompositions import SPLITS
-from fakelowp.torch.aten.overloads import only_compares
 from fakelowp.torch.aten.whole.replacements import replaced
-from fakelowp.torch.aten.work import is_product, multiply_adds
 from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.fills import saturating_fills
 from fakelowp.torch.eager.planning.cache import Plans
@@ -72,11 +71,11 @@ class Dispatcher:
 
     def _reentering(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the function so that the operators inside it come here too."""
-        _private.push_mode(_Reentry(self))
+        mode_stack.push_mode(_Reentry(self))
         try:
             return function(*args, **kwargs)
         finally:
-            _private.pop_mode()
+            mode_stack.pop_mode()
 
     def _split(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
         return self._reentering(_SPLITS[routing.op], *args, **kwargs)
@@ -85,11 +84,11 @@ class Dispatcher:
         packed_weights.note_parameters(args)
         # Unless autocast has dealt with the operator as a whole, it has to see the parts.
         in_parts = torch.is_inference_mode_enabled() and not routing.autocasts
-        with _private.as_on_entry() if in_parts else nullcontext():
+        with mode_stack.as_on_entry() if in_parts else nullcontext():
             return self._reentering(replaced, routing.op, *args, **kwargs)
 
     def _generic(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
-        return self._reentering(_private.run_generic_kernel, routing.op, *args, **kwargs)
+        return self._reentering(dispatch_keys.run_generic_kernel, routing.op, *args, **kwargs)
 
     def _view(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
         if not self.places:
@@ -256,11 +255,11 @@ _METHODS: dict[Route, Callable[[Dispatcher, Routing, Args, Kwargs], Any]] = {
 }
 
 
-class _Reentry(_private.DispatchMode):
+class _Reentry(mode_stack.DispatchMode):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self._dispatcher = dispatcher
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = _private.numbers_as_tensors(op, args)
+        given = dispatch_keys.numbers_as_tensors(op, args)
         return self._dispatcher.run(routing_of(op), given, kwargs or {})

@@ -8,8 +8,8 @@ import torch
 
 from fakelowp._messages import counted, listing, warn_at_caller
 from fakelowp.arithmetic.catalog import ProfileLike, declared_twin, get_profile
-from fakelowp.arithmetic.rules import Rule, describe_unmatched
-from fakelowp.arithmetic.selectors import PART_OF, Select, Selectors, get_selects
+from fakelowp.arithmetic.per_node.rules import Rule, describe_unmatched
+from fakelowp.arithmetic.per_node.selectors import PART_OF, Select, Selectors, get_selects
 from fakelowp.errors import (
     CastProfileWarning,
     HostFallbackWarning,

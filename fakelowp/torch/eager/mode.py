@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fakelowp.arithmetic.catalog import ProfileLike
-from fakelowp.arithmetic.selectors import Selectors
+from fakelowp.arithmetic.per_node.selectors import Selectors
 from fakelowp.kernels import get_kernels
 from fakelowp.ops.core.training import TrainingState
 from fakelowp.ops.core.undescribed import collecting_undescribed
-from fakelowp.torch import _private
+from fakelowp.torch._private import mode_stack
 from fakelowp.torch.aten.whole.replacements import whole_kernels
 from fakelowp.torch.eager.device.memory import DEVICE
 from fakelowp.torch.eager.dispatch import Dispatcher
@@ -24,14 +24,14 @@ from fakelowp.torch.eager.routes import Args, Kwargs, Route, Routing, routing_of
 _NOT_COMPUTING = "meta", DEVICE  # The device has an arithmetic of its own.
 
 
-class EmulatingMode(_private.DispatchMode):
+class EmulatingMode(mode_stack.DispatchMode):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self.dispatcher = dispatcher
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        has_others = _private.count_modes()
-        if has_others and _private.is_tracing():  # It only asks what would be computed.
+        has_others = mode_stack.count_modes()
+        if has_others and mode_stack.is_tracing():  # It only asks what would be computed.
             return op(*args, **kwargs or {})
         for kind in types:
             if kind is not Tensor and kind is not Parameter:
@@ -42,7 +42,7 @@ class EmulatingMode(_private.DispatchMode):
         if not has_others:
             return self._run(routing, args, kwargs)
         # Of nested blocks, the innermost decides.
-        return _private.call_without_modes(EmulatingMode, self._run, routing, args, kwargs)
+        return mode_stack.call_without_modes(EmulatingMode, self._run, routing, args, kwargs)
 
     def _run(self, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
         for x in tensors_among(args, kwargs):
@@ -57,12 +57,12 @@ class EmulatingMode(_private.DispatchMode):
 def emulating(mode: EmulatingMode) -> Iterator[None]:
     packed_weights.clear()
     # `with mode` would also set flags of the whole process, and two threads could leave them set.
-    _private.push_mode(mode)
+    mode_stack.push_mode(mode)
     try:
         with whole_kernels(_is_emulating):
             yield
     finally:
-        _private.pop_mode()
+        mode_stack.pop_mode()
         packed_weights.clear()
 
 
@@ -82,7 +82,7 @@ def replacing_composites() -> Iterator[None]:
 
 def _is_emulating() -> bool:
     return _tracing.get() or any(
-        isinstance(mode, EmulatingMode) for mode in _private.active_modes()
+        isinstance(mode, EmulatingMode) for mode in mode_stack.active_modes()
     )
 
 

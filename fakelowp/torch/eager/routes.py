@@ -8,11 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fakelowp.torch import _private
-from fakelowp.torch._private import OpOverload
-from fakelowp.torch.aten.decompositions import SPLITS
-from fakelowp.torch.aten.kernels import can_lower
-from fakelowp.torch.aten.overloads import (
+from fakelowp.torch._private import OpOverload, dispatch_keys, schema
+from fakelowp.torch.aten.calls.overloads import (
     functional_form,
     moves_data,
     only_compares,
@@ -20,6 +17,8 @@ from fakelowp.torch.aten.overloads import (
     out_names,
     written_arguments,
 )
+from fakelowp.torch.aten.decompositions import SPLITS
+from fakelowp.torch.aten.kernels import can_lower
 from fakelowp.torch.aten.table import base_name
 from fakelowp.torch.eager.training import TRAINING_SPLITS
 
@@ -75,13 +74,13 @@ _routings: dict[int, Routing] = {}
 
 def routing_of(op: OpOverload) -> Routing:
     if (routing := _routings.get(id(op))) is None:
-        arguments = _private.schema(op).arguments
+        arguments = schema(op).arguments
         routing = _routings[id(op)] = Routing(
             op,
-            _private.direct_call(op),
+            dispatch_keys.direct_call(op),
             _route_of(op),
             moves_data(op),
-            _private.has_autocast_kernel(op),
+            dispatch_keys.has_autocast_kernel(op),
             functional_form(op),
             out_names(op),
             tuple((i, arguments[i].name) for i in written_arguments(op)),
@@ -96,7 +95,7 @@ def _route_of(op: OpOverload) -> Route:
         return Route.CAST
     if base_name(op) in ("index_put", "_index_put_impl", "_unsafe_index_put"):
         return Route.INDEX_PUT
-    if _private.is_composite(op) and not _private.has_cpu_kernel(op):
+    if dispatch_keys.is_composite(op) and not dispatch_keys.has_cpu_kernel(op):
         return Route.COMPOSITE
     only_views = op.is_view or torch.Tag.inplace_view in op.tags or base_name(op) == "_unsafe_view"
     if only_views and op.namespace == "aten":
@@ -105,4 +104,4 @@ def _route_of(op: OpOverload) -> Route:
         return Route.EXACT
     if (functional := functional_form(op)) is not None and can_lower(functional):
         return Route.COMPARING if only_compares(op) else Route.ARITHMETIC
-    return Route.GENERIC if _private.has_generic_kernel_only(op) else Route.UNKNOWN
+    return Route.GENERIC if dispatch_keys.has_generic_kernel_only(op) else Route.UNKNOWN

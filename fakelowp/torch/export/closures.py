@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from fakelowp.torch.aten.control_flow import Body, survey
 from fakelowp.torch.eager.control_flow import exporter
 
@@ -55,7 +55,7 @@ def _traced(mode: AbstractContextManager[Any], op: Any, *arguments: Any) -> Any:
         x for x in read if not any(x is y for y in (others if op is _ops.while_loop else inputs))
     ]
     if op is _ops.while_loop:
-        leading[-1] = _private.tree_map_only(torch.Tensor, torch.clone, leading[-1])
+        leading[-1] = tree_map_only(torch.Tensor, torch.clone, leading[-1])
 
     def closed(body: Body) -> Body:
         def run(*given: Any) -> Any:
@@ -63,11 +63,11 @@ def _traced(mode: AbstractContextManager[Any], op: Any, *arguments: Any) -> Any:
                 results = body(*given[: len(inputs)])
             is_condition = op is _ops.while_loop and body is bodies[0]
             # PyTorch wants no result to be an input, or another result.
-            copies = _private.tree_map_only(torch.Tensor, torch.clone, results)
-            return copies if is_condition else tuple(_private.tree_leaves(copies))
+            copies = tree_map_only(torch.Tensor, torch.clone, results)
+            return copies if is_condition else tuple(tree_leaves(copies))
 
         return run
 
     with _exporting_with(None):
         results = op(*(closed(x) if callable(x) else x for x in leading), (*others, *extra))
-    return _private.tree_unflatten(list(results), _private.tree_flatten(returned)[1])
+    return tree_unflatten(list(results), tree_flatten(returned)[1])

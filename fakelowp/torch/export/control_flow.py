@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Recorder, Spec, Value
 from fakelowp.graph.passes.selection import labels_as_metadata

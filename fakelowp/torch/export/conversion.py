@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from fakelowp._messages import listing, one_line, warn_at_caller
 from fakelowp.errors import FixedAxisWarning, InputError, Unsupported
-from fakelowp.torch import _private
+from fakelowp.torch._private import mode_stack, tree_leaves, tree_map_only, tree_unflatten
 from fakelowp.torch.eager.mode import EmulatingMode, replacing_composites
 from fakelowp.torch.export.closures import tracing_bodies
 from fakelowp.torch.export.files import load_program
@@ -41,7 +41,7 @@ def to_onnx(module_or_script_module_or_path: Any, example_inputs: Any = None) ->
     """
     # The same inside `emulate`, whose replacements are there in any case, as outside it.
     with replacing_composites():
-        model: onnx.ModelProto = _private.call_without_modes(
+        model: onnx.ModelProto = mode_stack.call_without_modes(
             EmulatingMode, _converted, module_or_script_module_or_path, example_inputs
         )
     return model
@@ -81,7 +81,7 @@ def _of_program(program: ExportedProgram, example_inputs: Any) -> onnx.ModelProt
     args, kwargs = program.example_inputs if example_inputs is None else _arguments(example_inputs)
     names, structure = program.graph_signature.user_inputs, program.call_spec.in_spec
     if not args and kwargs.keys() == set(names):  # As they come from files.
-        args, kwargs = _private.tree_unflatten([kwargs[name] for name in names], structure)
+        args, kwargs = tree_unflatten([kwargs[name] for name in names], structure)
     positional = names[: structure.child(0).num_children]
     if not args and set(positional) <= kwargs.keys():
         args = tuple(kwargs.pop(str(name)) for name in positional)
@@ -89,7 +89,7 @@ def _of_program(program: ExportedProgram, example_inputs: Any) -> onnx.ModelProt
         return program_to_onnx(_exported(program.module(), args, kwargs), {})
 
     keywords = structure.child(1).context
-    examples = _private.tree_leaves((args, [kwargs[name] for name in keywords if name in kwargs]))
+    examples = tree_leaves((args, [kwargs[name] for name in keywords if name in kwargs]))
     if len(examples) != len(names) or kwargs.keys() != set(keywords):
         raise InputError(f"the program takes the inputs {listing(list(map(str, names)))}")
     try:
@@ -128,11 +128,11 @@ class _Function(torch.nn.Module):
 
 
 def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    inputs = _private.tree_map_only(
+    inputs = tree_map_only(
         np.ndarray, from_array, dict(inputs) if isinstance(inputs, Mapping) else inputs
     )
     # Tracing would take a tensor that is passed twice for one input.
-    inputs = _private.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), inputs)
+    inputs = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), inputs)
     if isinstance(inputs, dict):
         return (), inputs
     return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,), {}

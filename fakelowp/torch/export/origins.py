@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from fakelowp.graph.passes.sources import Source, source_in_trace
-from fakelowp.torch import _private
+from fakelowp.torch._private import fx
 from fakelowp.torch.aten.control_flow import bodies_of
 from fakelowp.torch.aten.translation import module_path
 from fakelowp.torch.modules import running_modules
@@ -42,7 +42,7 @@ class NotingOrigins(TorchFunctionMode):
         self._paths = {id(vars(module)): path for path, module in root.named_modules()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _private.pack_sequences:
+        if func is fx.pack_sequences:
             raise PacksSequences
         paths = (self._paths.get(id(vars(module))) for module in running_modules())
         path = next((path for path in paths if path is not None), None)

@@ -18,7 +18,7 @@ from fakelowp.graph.builders import Recorder, Value
 from fakelowp.graph.passes.sources import source_as_metadata
 from fakelowp.graph.runtime.feeds import EXAMPLE_SIZE
 from fakelowp.ops.api.arrays import to_numpy
-from fakelowp.torch import _private
+from fakelowp.torch._private import OpOverload, dispatch_keys, tree_leaves
 from fakelowp.torch.aten.control_flow import IN_PYTHON, bodies_of, nodes_within
 from fakelowp.torch.aten.decompositions import before_translation
 from fakelowp.torch.aten.kernels import can_lower
@@ -37,7 +37,7 @@ def tensors_in(arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {
         name if leaf is value else f"{name}_{i}": leaf
         for name, value in arguments.items()
-        for i, leaf in enumerate(_private.tree_leaves(value))
+        for i, leaf in enumerate(tree_leaves(value))
         if isinstance(leaf, torch.Tensor)
     }
 
@@ -146,7 +146,7 @@ class _Conversion:
         if node.target in IN_PYTHON:
             flow = ControlFlow(node, recorder, self._axes, dynamic.sizes, self._inline)
             return flow.translate(values)
-        if not isinstance(node.target, _private.OpOverload) and hasattr(node.target, "namespace"):
+        if not isinstance(node.target, OpOverload) and hasattr(node.target, "namespace"):
             raise Unsupported("fakelowp has no such higher-order operator")
         if self._axes.sizes and is_dynamic(node):
             return dynamic.translate(node)
@@ -156,7 +156,7 @@ class _Conversion:
         self._values.update(zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True))
         self._record(body.graph)
         returned = map_arg(body.graph.output_node().args[0], self._values.__getitem__)
-        return _private.tree_leaves(returned)
+        return tree_leaves(returned)
 
     def model(self) -> onnx.ModelProto:
         graph, recorder, values = self._program.graph, self._recorder, self._values
@@ -195,7 +195,9 @@ class _Conversion:
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
     """Into operators that have a lowering, without assertions or dead code."""
     defaults: Any = torch.export.default_decompositions()
-    table = {op: f for op, f in defaults.items() if not can_lower(op) or _private.is_composite(op)}
+    table = {
+        op: f for op, f in defaults.items() if not can_lower(op) or dispatch_keys.is_composite(op)
+    }
     table |= before_translation() | {op: partial(replaced, op) for op in REPLACEMENTS}
     with (
         warnings.catch_warnings(action="ignore", category=FutureWarning),

@@ -9,7 +9,7 @@ import onnx
 import torch
 
 from fakelowp._messages import listing
-from fakelowp.torch import _private
+from fakelowp.torch._private import fx, tree_map_only
 from fakelowp.torch.export.programs import program_to_onnx, tensors_in
 
 _NOT_TORCH = r"(?!torch\.)"
@@ -33,11 +33,11 @@ def script_to_onnx(
     tensors = tensors_in(given)
     jit: Any = torch.jit
     mkldnn: Any = torch.backends.mkldnn
-    forward, graph = _private.inlined(module)
+    forward, graph = fx.inlined(module)
 
     def call(*inputs: torch.Tensor) -> Any:
         rest = iter(inputs)
-        values = defaults | _private.tree_map_only(torch.Tensor, lambda _: next(rest), given)
+        values = defaults | tree_map_only(torch.Tensor, lambda _: next(rest), given)
         return forward(*(values[name] for name in parameters))
 
     # A traced module reads its own sizes through tensors, which looks like a branch on data.
@@ -50,9 +50,7 @@ def script_to_onnx(
                 f"the module fails on these inputs: {str(error).strip().splitlines()[-1][:300]}"
             ) from error
         try:
-            traced = _private.trace(call, "real", not may_branch)(
-                *(x.clone() for x in tensors.values())
-            )
+            traced = fx.trace(call, "real", not may_branch)(*(x.clone() for x in tensors.values()))
         except RuntimeError:
             # TorchScript does not pass on why, but tracing stops at a branch on data.
             return _with_control_flow(
@@ -100,7 +98,7 @@ def _writes_through_a_view(block: Any) -> bool:
 
 def _with_control_flow(module: Any, inputs: tuple[Any, ...], names: list[str]) -> onnx.ModelProto:
     """Only PyTorch's older exporter keeps a branch on data, as an If."""
-    if _writes_through_a_view(_private.inlined(module)[1]):
+    if _writes_through_a_view(fx.inlined(module)[1]):
         raise ValueError(
             "this module both branches on data and writes into a view, and PyTorch's exporter would"
             " lose the write; assign by index instead, or trace the module"

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fakelowp.torch._private import OpOverload, tree_map_only
-from fakelowp.torch.aten.overloads import only_compares
+from fakelowp.torch.aten.calls.overloads import only_compares
+from fakelowp.torch.aten.calls.work import is_product
 from fakelowp.torch.aten.table import base_name
-from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.eager.routes import Args, Kwargs, Route, Routing, tensors_among
 from fakelowp.torch.tensors import HALVES, has_floats, is_plain
 

@@ -28,9 +28,10 @@ from fakelowp.graph.io.recorded import HostCall
 from fakelowp.graph.passes.selection import labels_as_metadata
 from fakelowp.graph.passes.sources import source_as_metadata
 from fakelowp.kernels import get_kernels
-from fakelowp.torch._private import OpOverload, no_modes, tree_leaves
+from fakelowp.torch._private import OpOverload, tree_leaves
+from fakelowp.torch._private.mode_stack import no_modes
+from fakelowp.torch.aten.calls.overloads import only_draws
 from fakelowp.torch.aten.decompositions import before_translation
-from fakelowp.torch.aten.overloads import only_draws
 from fakelowp.torch.aten.scopes import Scopes
 from fakelowp.torch.aten.table import base_name
 from fakelowp.torch.eager.dispatch import Dispatcher

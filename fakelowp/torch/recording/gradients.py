@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import mode_stack
 from fakelowp.torch.recording.structures import tensors_of
 
 # A function goes from what the module returns to the loss.
@@ -38,7 +38,7 @@ def gradients_of(
         raise ValueError(
             "there is no backward pass: nothing that the module returns has a gradient"
         )
-    with _private.no_modes():
+    with mode_stack.no_modes():
         generator = torch.Generator().manual_seed(0)
         # Ones would give no gradient at all behind a softmax or a normalisation.
         seeds = [

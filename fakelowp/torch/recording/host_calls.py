@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from fakelowp._messages import one_line
-from fakelowp.torch import _private
-from fakelowp.torch._private import OpOverload, tree_leaves, tree_map_only
+from fakelowp.torch._private import OpOverload, mode_stack, tree_leaves, tree_map_only
 from fakelowp.torch.eager.routes import Args, Kwargs, routing_of
 from fakelowp.torch.recording.memory import is_opaque
 from fakelowp.torch.tensors import as_array, laid_out_like
@@ -47,7 +46,7 @@ class TorchCall:
 
     def __call__(self, *arrays: Any) -> list[Any]:
         op = operator.attrgetter(self._name)(torch.ops)
-        with _private.no_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with mode_stack.no_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             tensors = list(map(_as_given, arrays, self._strides))
             args, kwargs = tree_map_only(_Slot, lambda x: tensors[x.position], self._arguments)
             try:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fakelowp.arithmetic.selectors import NodeLabels
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.graph.passes.sources import Source
-from fakelowp.torch import _private
+from fakelowp.torch._private import autograd_engine
 from fakelowp.torch.aten.translation import operator_label
 from fakelowp.torch.eager.tracking.places import Places
 from fakelowp.torch.sources import running_line
@@ -25,7 +25,7 @@ class Origins(Places):
         self._note_source()
 
     def _note_source(self) -> None:
-        if (number := _private.newest_gradient_node()) not in self._sources:
+        if (number := autograd_engine.newest_gradient_node()) not in self._sources:
             self._sources[number] = running_line(_CALLER)
 
     def labels(self, op: Any, args: Sequence[Any]) -> NodeLabels:
@@ -35,5 +35,5 @@ class Origins(Places):
         return NodeLabels(module=self.path, aten=aten, phase=phase, weight=weight)
 
     def source(self) -> Source | None:
-        number = _private.running_gradient_node()
+        number = autograd_engine.running_gradient_node()
         return running_line(_CALLER) or (None if number is None else self._sources.get(number))

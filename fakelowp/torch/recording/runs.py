@@ -14,11 +14,11 @@ from torch.nn import Module
 
 from fakelowp._messages import one_line
 from fakelowp._types import Array
+from fakelowp.arithmetic.per_node.selectors import ALIGNMENT
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import ALIGNMENT
 from fakelowp.errors import InputError, ModelError
 from fakelowp.graph.io.recorded import RecordedModel
-from fakelowp.torch import _private
+from fakelowp.torch._private import mode_stack
 from fakelowp.torch.eager.mode import EmulatingMode, emulating
 from fakelowp.torch.recording.dispatch import PythonReads, RecordingDispatcher
 from fakelowp.torch.recording.gradients import Backward, gradients_of, needing_gradients
@@ -58,7 +58,7 @@ def record_module(
 
     The profile only chooses among lowerings. The run itself is in PyTorch's arithmetic.
     """
-    recording: Recording = _private.call_without_modes(
+    recording: Recording = mode_stack.call_without_modes(
         EmulatingMode, _recorded, module, batches, profile, backward
     )
     return recording

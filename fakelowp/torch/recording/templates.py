@@ -6,8 +6,8 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
+from fakelowp.arithmetic.per_node.selectors import ALIGNMENT
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.selectors import ALIGNMENT
 from fakelowp.errors import Unsupported
 from fakelowp.graph.builders import Recorder
 from fakelowp.graph.nodes import constant_of, declares_16_bits, name_of, operator_objection

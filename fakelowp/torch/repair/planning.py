@@ -20,7 +20,7 @@ from typing import TypedDict
 import torch
 from torch.nn import Module
 
-from fakelowp.arithmetic.selectors import without_indices
+from fakelowp.arithmetic.per_node.selectors import without_indices
 from fakelowp.torch.repair.standalone import tensors_of
 from fakelowp.torch.repair.tracing import Door, EagerCall, Trace
 

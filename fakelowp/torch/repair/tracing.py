@@ -22,10 +22,10 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
 from fakelowp.arithmetic.formats import FP32
+from fakelowp.arithmetic.per_node.resolution import changed_by
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.resolution import changed_by
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.graph.dataflow import Call
 from fakelowp.kernels import get_kernels
 from fakelowp.torch._private import tree_map_only

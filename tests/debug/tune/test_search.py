@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fakelowp as fl
-from fakelowp.arithmetic.selectors import NodeLabels, get_select
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, get_select
 from fakelowp.debug.tune import goals, trials
-from fakelowp.debug.tune.patterns import ModulePatterns, as_text
+from fakelowp.debug.tune.layerwise.patterns import ModulePatterns, as_text
 from fakelowp.errors import Unsupported
 from fakelowp.torch import emulate
 

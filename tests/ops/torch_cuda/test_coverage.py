@@ -7,7 +7,7 @@ import fakelowp as fl
 from fakelowp.errors import UndescribedKernelWarning
 from fakelowp.orders import Lanes
 
-from support.torch_cuda import all_described, model_of
+from support.torch_cuda.routes import all_described, model_of
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -1,8 +1,8 @@
 """Attention under `torch-a100` and `torch-h100`.
 
 `interpreted_attention.json` has digests of what PyTorch 2.14.1's machine code, interpreted, gives
-for the last head of each case. They need NVIDIA's table. The models of `support.cuda_attention`
-equal them, and check everything else with any table.
+for the last head of each case. They need NVIDIA's table. The models of
+`support.torch_cuda.attention` equal them, and check everything else with any table.
 """
 
 import json
@@ -18,9 +18,9 @@ import fakelowp as fl
 from fakelowp.errors import UndescribedKernelWarning
 from fakelowp.ops.devices.torch_cuda.attention.flash import count_splits
 
-from support import cuda_attention as model
-from support.cuda_attention import CASES, DTYPES, Case, digest
-from support.torch_cuda import all_described, as_tensor, assert_same
+from support.torch_cuda import attention as model
+from support.torch_cuda.attention import CASES, DTYPES, Case, digest
+from support.torch_cuda.routes import all_described, as_tensor, assert_same
 from support.vectors import recorded
 
 INTERPRETED = json.loads(Path(__file__).with_name("interpreted_attention.json").read_text())

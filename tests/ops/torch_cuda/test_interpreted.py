@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support.torch_cuda import run_node, through_torch
-from support.torch_cuda_cases import CASES, UNARY, VIEWS, digest
+from support.torch_cuda.cases import CASES, UNARY, VIEWS, digest
+from support.torch_cuda.routes import run_node, through_torch
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -14,7 +14,7 @@ from fakelowp.ops.devices.torch_cuda.sums.launch import Axis, launch_for
 
 from support.models import normal
 from support.pytorch import compiled
-from support.torch_cuda import all_described, assert_same, model_of, run_node, through_torch
+from support.torch_cuda.routes import all_described, assert_same, model_of, run_node, through_torch
 
 torch = pytest.importorskip("torch")
 fl_torch = pytest.importorskip("fakelowp.torch")

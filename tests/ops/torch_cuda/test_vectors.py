@@ -9,7 +9,7 @@ import pytest
 
 import fakelowp as fl
 
-from support.torch_cuda import assert_same, run_node, through_torch
+from support.torch_cuda.routes import assert_same, run_node, through_torch
 from support.vectors import ROOT
 
 torch = pytest.importorskip("torch")

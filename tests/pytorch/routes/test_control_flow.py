@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from support.control_flow_modules import Branches, Loops, Scans, inputs
 from support.pytorch import EMULATE, assert_all_same_bits
-from support.steered import Branches, Loops, Scans, inputs
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 The unit cuts a function's domain into 64 or 128 segments, and has a row of three integers for
 each. At the offset k into a segment it adds up a quadratic in integers, which `Quadratic`
-describes. `kernels/reference/mufu.py` has the rest of its arithmetic.
+describes. `kernels/reference/formulas/mufu.py` has the rest of its arithmetic.
 """
 
 import hashlib

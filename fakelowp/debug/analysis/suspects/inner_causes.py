@@ -15,10 +15,10 @@ import onnx_ir as ir
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP32, Format
-from fakelowp.arithmetic.numerics import GENERAL
 from fakelowp.arithmetic.orders import SEQUENTIAL
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select, standard_type
+from fakelowp.arithmetic.per_node.numerics import GENERAL
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select, standard_type
 from fakelowp.arithmetic.units import Chain
 from fakelowp.debug.analysis.measures import (
     as_floats,

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from fakelowp.arithmetic.formats import FP32, Format
-from fakelowp.arithmetic.numerics import GENERAL
+from fakelowp.arithmetic.per_node.numerics import GENERAL
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.stages import Stage
 from fakelowp.debug.analysis.survey import NodeError, Survey

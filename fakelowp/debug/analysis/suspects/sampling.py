@@ -4,7 +4,7 @@ Rerunning every node whole would be a third run of the model. An operator that i
 only slower to measure.
 """
 
-from fakelowp.arithmetic.numerics import GENERAL
+from fakelowp.arithmetic.per_node.numerics import GENERAL
 from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.graph.nodes import name_of
 

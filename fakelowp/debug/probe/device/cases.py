@@ -10,10 +10,10 @@ from onnx import helper
 from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP16, FP32, Format
-from fakelowp.arithmetic.steps import FunctionName
+from fakelowp.arithmetic.formula_text import FunctionName
 from fakelowp.debug.probe.inputs import ProbeGenerator
 from fakelowp.kernels import native
-from fakelowp.testing.generate.cases.case import Case
+from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.samples import KINDS, sample
 
 _OPSET = 21

@@ -11,14 +11,14 @@ from fakelowp.arithmetic import attention
 from fakelowp.arithmetic.conversions import Flush, Mode
 from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.functions import ACCURATE
-from fakelowp.arithmetic.numerics import Divide, Variance
 from fakelowp.arithmetic.orders import SEQUENTIAL
+from fakelowp.arithmetic.per_node.numerics import Divide, Variance
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile, Tf32Rounding
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.debug.probe.observations import Strictness, differences
 from fakelowp.graph.session import Session
-from fakelowp.testing.generate.cases.case import Case
+from fakelowp.testing.generate.drawing.case import Case
 
 # Fields that are varied together, with the values of each.
 Choices: TypeAlias = Mapping[str, Sequence[Any]]

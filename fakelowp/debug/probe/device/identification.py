@@ -41,7 +41,7 @@ from fakelowp.errors import BackendError, Unsupported
 from fakelowp.graph.backends import BackendLike, get_backend
 from fakelowp.kernels import native
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.testing.generate.cases.case import Case
+from fakelowp.testing.generate.drawing.case import Case
 
 # These decimal digits tell a format's values apart, and keep a profile's file short.
 _DIGITS = {FP16: 5, BF16: 4}

@@ -9,9 +9,9 @@ from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FORMATS, Format
 from fakelowp.arithmetic.orders import SEQUENTIAL
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.debug.probe.device.cases import PRODUCTS
 from fakelowp.debug.probe.identification import USUAL_SIDE, Identification, identify
 from fakelowp.debug.probe.inputs import ProbeGenerator

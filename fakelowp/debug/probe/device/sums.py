@@ -7,9 +7,9 @@ import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import Select
 from fakelowp.debug.probe.device.cases import CaseDrawer
 from fakelowp.debug.probe.orders.schedules import (
     LONGEST_SUM,

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from fakelowp.arithmetic.selectors import standard_type
+from fakelowp.arithmetic.per_node.selectors import standard_type
 from fakelowp.graph.nodes import graphs_in, is_random, reads, with_nested
 from fakelowp.graph.passes.selection import ATEN_OPERATOR, WEIGHT
 

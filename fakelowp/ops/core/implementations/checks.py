@@ -2,10 +2,10 @@
 
 from fakelowp._messages import warn_at_caller
 from fakelowp.arithmetic.functions import ACCURATE
-from fakelowp.arithmetic.numerics import GENERAL
+from fakelowp.arithmetic.per_node.numerics import GENERAL
+from fakelowp.arithmetic.per_node.rules import Rule
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.quantization.recipes import Recipe
-from fakelowp.arithmetic.rules import Rule
 from fakelowp.errors import DequantizedRecipeWarning, ProfileError
 from fakelowp.ops.core.implementations.functions import registered_function
 from fakelowp.ops.core.implementations.fusions import registered_fusion

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from fakelowp._messages import listing, unknown
-from fakelowp.arithmetic.numerics import GENERAL
+from fakelowp.arithmetic.per_node.numerics import GENERAL
 from fakelowp.errors import UnknownNameError
 from fakelowp.ops.core.registry import REGISTERED, definitions_of
 

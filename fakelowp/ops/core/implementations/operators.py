@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from fakelowp.arithmetic.formats import Format, FormatLike, get_format
-from fakelowp.arithmetic.numerics import GENERAL, Numerics
+from fakelowp.arithmetic.per_node.numerics import GENERAL, Numerics
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import Unsupported
 from fakelowp.ops.core.implementations.names import Decorated, check_operator, look_up

@@ -10,7 +10,7 @@ import numpy as np
 from fakelowp._types import Array
 from fakelowp.arithmetic.devices.torch_cpu import NAME
 from fakelowp.arithmetic.formats import BF16, FP16, FP32
-from fakelowp.arithmetic.steps import FunctionName
+from fakelowp.arithmetic.formula_text import FunctionName
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term
 from fakelowp.ops.core.implementations.operators import implementation

@@ -12,7 +12,7 @@ import numpy as np
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, FP32, HALF_DTYPES
-from fakelowp.arithmetic.steps import FunctionName
+from fakelowp.arithmetic.formula_text import FunctionName
 from fakelowp.kernels.formulas import Binary
 from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term

@@ -56,7 +56,7 @@ from fakelowp.testing.generate.cases import (  # noqa: F401
     selection,
     signal,
 )
-from fakelowp.testing.generate.cases.drawer import RECIPES, Recipe
+from fakelowp.testing.generate.drawing.drawer import RECIPES, Recipe
 
 
 def operator_names() -> list[str]:

@@ -10,11 +10,11 @@ from fakelowp._types import Array
 from fakelowp.ops.contrib.products import CONV_PARAMETERS, ConvActivation, GemmActivation
 from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.ops.standard.images.window_geometry import lay_out
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.cases.products import channels, window
 from fakelowp.testing.generate.cases.quantized import draw_codes, draw_scale
 from fakelowp.testing.generate.cases.reductions import epsilon
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.samples import Shape
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from fakelowp._types import Array
 from fakelowp.ops.contrib.masks import DEFAULT_FILTER
 from fakelowp.testing.generate.cases.attention import merged_heads
-from fakelowp.testing.generate.cases.case import Case
 from fakelowp.testing.generate.cases.contrib import quantized_weights
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.cases.quantized import draw_codes, draw_scale
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 _ROTARY_FEATURES = 16  # GroupQueryAttention's kernels turn no fewer.
 

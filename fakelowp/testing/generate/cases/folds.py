@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.cases.reductions import factors_from
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 _MVN_EPSILON_SINCE = 29
 _LARGEST_MATRIX = 5

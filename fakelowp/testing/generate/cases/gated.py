@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 
 def _opset(options: dict[str, Any], newer: str, default: int, outputs: int = 2) -> int:

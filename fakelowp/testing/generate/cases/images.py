@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.cases.products import window
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 _TRANSFORMS = "half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from onnx import numpy_helper
 
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.samples import Shape
 
 

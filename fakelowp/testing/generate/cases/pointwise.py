@@ -6,8 +6,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from fakelowp._types import Array
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.samples import Shape
 
 _ROUND_MODE_SINCE, _SIGNED_SHIFT_SINCE = 24, 28

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 _NEGLIGIBLE = 1e-30, 1e-20
 

@@ -6,9 +6,9 @@ import numpy as np
 from onnx import TensorProto
 
 from fakelowp.ops.standard.packing.fields import BLOCK_FORMATS
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
 from fakelowp.testing.generate.cases.movement import resized
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 
 @recipe("SpaceToDepth")

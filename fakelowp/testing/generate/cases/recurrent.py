@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _ACTIVATIONS = {"RNN": ["Affine"], "GRU": ["HardSigmoid", "Softsign"]}

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fakelowp._types import Array
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 _LARGEST_FACTOR_EXPONENT = 12
 

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import TensorProto
 
-from fakelowp.testing.generate.cases.case import Case
-from fakelowp.testing.generate.cases.drawer import CaseDrawer, recipe
+from fakelowp.testing.generate.drawing.case import Case
+from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
 
 # At 4,097 points onnxruntime's own transform is 0.1% from the exact one, beyond its tolerance.
 _LONGEST_PORTABLE = 1025

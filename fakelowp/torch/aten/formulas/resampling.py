@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import mode_stack
+from fakelowp.torch.aten.calls.overloads import overload_named
 from fakelowp.torch.aten.formulas.table import along, formula, gradients_of, pytorch_formula
-from fakelowp.torch.aten.overloads import overload_named
 from fakelowp.torch.aten.whole.definition import wide
 
 _Ints = Sequence[int]
@@ -32,7 +32,7 @@ def _added_back(grad: Tensor, axis: int, extent: int, sources: Tensor) -> Tensor
 
 def _nearest_sources(exact: bool, old: int, new: int, factor: float | None) -> Tensor:
     """As the CPU's kernel finds them, in float32."""
-    with _private.no_modes():
+    with mode_stack.no_modes():
         op = overload_named("_upsample_nearest_exact1d" if exact else "upsample_nearest1d")
         sources = op(torch.arange(old, dtype=torch.float32)[None, None], [new], factor)
         array = sources.flatten().long().numpy()
@@ -82,7 +82,7 @@ def _antialiased_backward(
     """PyTorch shows an axis's weights by resizing the rows of an identity matrix."""
     for axis, factor in zip((2, 3), (*factors, None, None), strict=False):
         old, new = shape[axis], grad.shape[axis]
-        with _private.no_modes():
+        with mode_stack.no_modes():
             identity = torch.eye(old, dtype=torch.float32)[None, None]
             resized = overload_named(name)(identity, [old, new], align_corners, None, factor)
             matrix = resized[0, 0].numpy()

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fakelowp.torch import _private
-from fakelowp.torch.aten.overloads import overload_named
+from fakelowp.torch._private import autograd_engine, fx
+from fakelowp.torch.aten.calls.overloads import overload_named
 from fakelowp.torch.aten.whole.definition import define
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -29,7 +29,7 @@ def formula(*names: str) -> Callable[[_Function], _Function]:
 def pytorch_formula(name: str) -> Callable[..., Any]:
     """PyTorch's own decomposition."""
     op = overload_named(name)
-    return _private.decompositions_of([op])[op]
+    return fx.decompositions_of([op])[op]
 
 
 def gradients_of(
@@ -37,7 +37,7 @@ def gradients_of(
 ) -> list[Tensor]:
     """The steps that autograd takes through a formula. Those of the formula itself are dropped,
     unless the gradients need them."""
-    with _private.autograd_in_kernel():
+    with autograd_engine.autograd_in_kernel():
         leaves = [x.clone().requires_grad_() for x in inputs]
         found = torch.autograd.grad(function(*leaves), leaves, grad, allow_unused=True)
     return [torch.zeros_like(x) if g is None else g for g, x in zip(found, inputs, strict=True)]

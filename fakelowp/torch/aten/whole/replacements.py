@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import autograd_engine, dispatch_keys, dynamo
 from fakelowp.torch.aten.whole.attention import whole_attention
 from fakelowp.torch.aten.whole.recurrent import RECURRENT
 from fakelowp.torch.aten.whole.rms_norm import whole_rms_norm
@@ -46,15 +46,15 @@ def replaced(op: Any, *args: Any, **kwargs: Any) -> Any:
     """A composite operator, as it runs under emulation."""
     tensors = [x for x in args if isinstance(x, Tensor)]
     plain = all(x.layout == torch.strided and not x.is_nested for x in tensors)
-    if op in REPLACEMENTS and plain and not _private.in_forward_ad_or_functorch():
+    if op in REPLACEMENTS and plain and not autograd_engine.in_forward_ad_or_functorch():
         result = REPLACEMENTS[op](*args, **kwargs)
         if result is not NotImplemented:
             return result
-    return _private.decompose(op, *args, **kwargs)
+    return dispatch_keys.decompose(op, *args, **kwargs)
 
 
 # Between graphs, Dynamo would compile a recurrent layer's Python, again for each length.
-_private.hide_from_dynamo(replaced)
+dynamo.hide_from_dynamo(replaced)
 
 
 class _Installation:
@@ -80,11 +80,11 @@ class _Installation:
 
     def _install(self, is_emulating: Callable[[], bool]) -> None:
         def kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
-            return (replaced if is_emulating() else _private.decompose)(op, *args, **kwargs)
+            return (replaced if is_emulating() else dispatch_keys.decompose)(op, *args, **kwargs)
 
-        _private.hide_from_dynamo(kernel)
+        dynamo.hide_from_dynamo(kernel)
         kernels = {op: partial(kernel, op) for op in REPLACEMENTS}
-        self._undo.enter_context(_private.overriding(kernels, "AutogradCPU"))
+        self._undo.enter_context(dispatch_keys.overriding(kernels, "AutogradCPU"))
         # Transformer layers would otherwise run as one opaque operator, on nested tensors.
         self._undo.callback(
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from fakelowp.torch import _private
-from fakelowp.torch.aten.overloads import overload_named
+from fakelowp.torch._private import dispatch_keys, tree_leaves, tree_map
+from fakelowp.torch.aten.calls.overloads import overload_named
 from fakelowp.torch.aten.table import base_name
 from fakelowp.torch.eager.device.memory import DEVICE, on_device
 
@@ -23,8 +23,8 @@ _WIDEST = {"cat", "index_copy", "stack"}
 
 def register_autocast(fallbacks: Any, kernels: Any) -> None:
     fallbacks.fallback(torch.library.fallthrough_kernel, _KEY)
-    for name in _private.operator_names():
-        if name.startswith("aten::") and _private.has_kernel(name, "AutocastCPU"):
+    for name in dispatch_keys.operator_names():
+        if name.startswith("aten::") and dispatch_keys.has_kernel(name, "AutocastCPU"):
             op = overload_named(name)
             kernels.impl(op, partial(_run, op), _KEY)
 
@@ -35,11 +35,9 @@ def _is_eligible(x: Any) -> bool:
 
 def _run(op: Any, *args: Any, **kwargs: Any) -> Any:
     dtype, name = torch.get_autocast_dtype(DEVICE), base_name(op)
-    given = {x.dtype for x in _private.tree_leaves((args, kwargs)) if _is_eligible(x)}
+    given = {x.dtype for x in tree_leaves((args, kwargs)) if _is_eligible(x)}
     if name not in _NARROW and not (name in _WIDEST and given <= {dtype}):
         dtype = torch.float32
-    with _private.excluding(_KEY):
-        args, kwargs = _private.tree_map(
-            lambda x: x.to(dtype) if _is_eligible(x) else x, (args, kwargs)
-        )
+    with dispatch_keys.excluding(_KEY):
+        args, kwargs = tree_map(lambda x: x.to(dtype) if _is_eligible(x) else x, (args, kwargs))
         return op(*args, **kwargs)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import device_hooks, dispatch_keys, tensor_internals
 
 DEVICE = "fakelowp"
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
@@ -29,11 +29,11 @@ def host_storage(storage: Any) -> Any:
     if hasattr(storage, "host"):
         return storage.host
     # PyTorch has made this one around a pointer of ours, as it does when unpickling.
-    return _private.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    return tensor_internals.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
 
 
 def device_storage(host: Any) -> Any:
-    storage = _private.storage_at(host.data_ptr(), torch.device(DEVICE, 0), host.nbytes())
+    storage = tensor_internals.storage_at(host.data_ptr(), torch.device(DEVICE, 0), host.nbytes())
     storage.host = host  # PyTorch keeps this Python object for as long as the storage lives.
     return storage
 
@@ -41,7 +41,7 @@ def device_storage(host: Any) -> Any:
 def attach(tensor: torch.Tensor, host: torch.Tensor, storage: Any = None) -> torch.Tensor:
     """Makes the device tensor a view like `host`."""
     storage = device_storage(host.untyped_storage()) if storage is None else storage
-    _private.redispatch(
+    dispatch_keys.redispatch(
         _SET, "CPU", tensor, storage, host.storage_offset(), host.shape, host.stride()
     )
     return tensor
@@ -54,7 +54,7 @@ def is_sparse(x: torch.Tensor) -> bool:
 def _sparse_like(x: torch.Tensor, cross: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """With each of its dense parts on the other side."""
     if x.is_sparse:
-        parts = cross(_private.sparse_indices(x)), cross(_private.sparse_values(x))
+        parts = cross(tensor_internals.sparse_indices(x)), cross(tensor_internals.sparse_values(x))
         return torch.sparse_coo_tensor(
             *parts, x.shape, is_coalesced=x.is_coalesced(), check_invariants=False
         )
@@ -77,15 +77,15 @@ def as_host(x: torch.Tensor) -> torch.Tensor:
     host = torch.empty(0, dtype=x.dtype, device="cpu").set_(
         host_storage(x.untyped_storage()), x.storage_offset(), x.shape, x.stride()
     )
-    _private.copy_view_flags(x, host)
+    tensor_internals.copy_view_flags(x, host)
     return host
 
 
 def as_device(host: torch.Tensor, storage: Any = None) -> torch.Tensor:
     if is_sparse(host):
         return _sparse_like(host, as_device)
-    tensor = attach(_private.empty_device_tensor(host.dtype), host, storage)
-    _private.copy_view_flags(host, tensor)
+    tensor = attach(device_hooks.empty_device_tensor(host.dtype), host, storage)
+    tensor_internals.copy_view_flags(host, tensor)
     return tensor
 
 

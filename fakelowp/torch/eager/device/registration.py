@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike
-from fakelowp.arithmetic.selectors import Selectors
+from fakelowp.arithmetic.per_node.selectors import Selectors
 from fakelowp.kernels import get_kernels
-from fakelowp.torch import _private
-from fakelowp.torch.aten.kernels import can_lower
-from fakelowp.torch.aten.overloads import (
+from fakelowp.torch._private import device_hooks, dispatch_keys
+from fakelowp.torch.aten.calls.overloads import (
     functional_form,
     moves_data,
     only_compares,
     out_names,
     overload_named,
 )
+from fakelowp.torch.aten.kernels import can_lower
 from fakelowp.torch.aten.table import base_name
 from fakelowp.torch.aten.whole.definition import FORMULAS
 from fakelowp.torch.aten.whole.replacements import REPLACEMENTS, replaced
@@ -81,7 +81,7 @@ def enable_device(
     earlier, running.current[:] = running.current[:], [dispatcher]
     packed_weights.clear()
     if not _libraries:
-        _private.register_device(DEVICE, _device_module(), _device_type)
+        device_hooks.register_device(DEVICE, _device_module(), _device_type)
         _register_kernels()
         guard_storages()
     # Autograd has no thread for a device that is registered after the first backward pass.
@@ -113,10 +113,10 @@ def _device_type() -> Any:
     # PyTorch calls this in a destructor, where a hook's pending exception would abort the process.
     for _ in range(2):
         try:
-            return attrgetter("DEVICE_TYPE")(_private)
+            return attrgetter("DEVICE_TYPE")(device_hooks)
         except SystemError as error:
             warnings.warn(f"a hook raised {error.__cause__!r} during backward", stacklevel=1)
-    return _private.DEVICE_TYPE
+    return device_hooks.DEVICE_TYPE
 
 
 def _device_module() -> Any:
@@ -134,7 +134,7 @@ def _device_module() -> Any:
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         device=lambda device: nullcontext(),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-        **{_private.BAD_FORK_QUERY: lambda: False},
+        **{device_hooks.BAD_FORK_QUERY: lambda: False},
     )
 
 
@@ -178,7 +178,7 @@ def _register_kernels() -> None:
 
 
 def _aten_operators() -> Iterator[Any]:
-    for name in _private.operator_names():
+    for name in dispatch_keys.operator_names():
         if name.startswith("aten::") and not name.startswith("aten::__"):
             yield overload_named(name)
 
@@ -187,15 +187,15 @@ def _has_own_compressed_kernel(op: Any) -> bool:
     """The generic kernel, which the device would get, is then only for dense tensors."""
     name = op.name()
     is_ours = name.removeprefix("aten::") not in _COMPRESSED_METADATA and not op.is_view
-    is_generic = _private.generic_key(op) is not None and _private.has_cpu_kernel(op)
-    return is_ours and is_generic and _private.has_kernel(name, "SparseCsrCPU")
+    is_generic = dispatch_keys.generic_key(op) is not None and dispatch_keys.has_cpu_kernel(op)
+    return is_ours and is_generic and dispatch_keys.has_kernel(name, "SparseCsrCPU")
 
 
 def _would_be_split(op: Any) -> bool:
     """Whether PyTorch would take it apart in its own way, before the fallback sees it."""
-    if _private.generic_key(op) is None:
+    if dispatch_keys.generic_key(op) is None:
         # Such as mish_backward, which has a kernel on the CPU and a formula for other devices.
-        has_both = _private.is_composite(op) and _private.has_cpu_kernel(op)
+        has_both = dispatch_keys.is_composite(op) and dispatch_keys.has_cpu_kernel(op)
         return has_both and can_lower(op) and not moves_data(op)
     if op is torch.ops.aten._to_copy.default or base_name(op) in (
         "masked_fill",

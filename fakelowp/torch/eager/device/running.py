@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakelowp.torch import _private
+from fakelowp.torch._private import dispatch_keys, dynamo, mode_stack
 from fakelowp.torch.eager.device.memory import (
     DEVICE,
     as_device,
@@ -42,9 +42,9 @@ def run(op: Any, *args: Any, **kwargs: Any) -> Any:
         return torch.device("cpu") if isinstance(x, torch.device) and x.type == DEVICE else x
 
     routing = routing_of(op)
-    given = _private.numbers_as_tensors(op, _mapped(to_host, args))
+    given = dispatch_keys.numbers_as_tensors(op, _mapped(to_host, args))
     options = {name: _mapped(to_host, x) for name, x in kwargs.items()}
-    result = _private.call_without_modes(EmulatingMode, current[0].run, routing, given, options)
+    result = mode_stack.call_without_modes(EmulatingMode, current[0].run, routing, given, options)
 
     if routing.written:
         for x, host in pairs.values():
@@ -96,7 +96,7 @@ def _report_unmatched() -> None:
 
 def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     pair = [as_host(x) if on_device(x) else x for x in (target, source)]
-    _private.call_without_modes(EmulatingMode, current[0].run, _COPY, pair, {})
+    mode_stack.call_without_modes(EmulatingMode, current[0].run, _COPY, pair, {})
     return target
 
 
@@ -104,7 +104,7 @@ def redescribe(op: Any, host_key: str, *args: Any, **kwargs: Any) -> Any:
     """For an operator that touches only a tensor's description, and so needs no host tensor."""
     if places := current[0].places:
         places.note_gradient()
-    return _private.redispatch(op, host_key, *args, **kwargs)
+    return dispatch_keys.redispatch(op, host_key, *args, **kwargs)
 
 
 def zeros(size: Any, **options: Any) -> Tensor:
@@ -113,4 +113,4 @@ def zeros(size: Any, **options: Any) -> Tensor:
 
 
 for _kernel in run, copy, redescribe:
-    _private.hide_from_dynamo(_kernel)
+    dynamo.hide_from_dynamo(_kernel)

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakelowp.arithmetic.selectors import ALIGNMENT, NodeLabels
+from fakelowp.arithmetic.per_node.selectors import ALIGNMENT, NodeLabels
 from fakelowp.errors import Unsupported
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.torch._private import OpOverload, tree_leaves
-from fakelowp.torch.aten.strides import sees_address
+from fakelowp.torch.aten.calls.strides import sees_address
+from fakelowp.torch.aten.calls.work import is_product
 from fakelowp.torch.aten.translation import operator_label
-from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.eager.emulation import Emulation
 from fakelowp.torch.eager.planning.examples import example_of
 from fakelowp.torch.eager.planning.plans import Feed, Plan, is_fed, takes_numbers

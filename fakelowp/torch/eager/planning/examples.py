@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fakelowp.torch._private import OpOverload, only_fake_tensors, tree_map_only
+from fakelowp.torch._private import OpOverload, tree_map_only
+from fakelowp.torch._private.fx import only_fake_tensors
 from fakelowp.torch.aten.whole.attention import ATTENTION, ATTENTION_BACKWARD
 
 aten = torch.ops.aten

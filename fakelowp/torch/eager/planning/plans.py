@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fakelowp._types import Array
-from fakelowp.arithmetic.numerics import GENERAL
+from fakelowp.arithmetic.per_node.numerics import GENERAL
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import NodeLabels
 from fakelowp.graph.builders import Recorder, Spec
 from fakelowp.graph.nodes import declares_16_bits
 from fakelowp.graph.passes.selection import profile_for, unmatched
@@ -25,10 +25,10 @@ from fakelowp.ops.core.binding import takes_packed
 from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.ops.core.context import Context
 from fakelowp.torch._private import OpOverload, tree_map
+from fakelowp.torch.aten.calls.work import multiply_adds
 from fakelowp.torch.aten.kernels import FLOAT32_LIMIT
 from fakelowp.torch.aten.table import Number, base_name
 from fakelowp.torch.aten.translation import record
-from fakelowp.torch.aten.work import multiply_adds
 from fakelowp.torch.eager.planning.layouts import Layout
 from fakelowp.torch.eager.planning.weights import SMALLEST_PACKED, Packing, packed_weights
 from fakelowp.torch.eager.routes import Args, Kwargs

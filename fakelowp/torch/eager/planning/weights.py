@@ -24,7 +24,7 @@ from fakelowp._types import Array
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.protocol import Packed
 from fakelowp.ops.core.context import Context
-from fakelowp.torch import _private
+from fakelowp.torch._private import autograd_engine, tensor_internals
 
 SMALLEST_PACKED = 4096  # Elements. Below that, looking one up takes as long as packing it.
 _SAMPLES_PER_AXIS = 4
@@ -77,16 +77,18 @@ class PackedWeights:
         is packed when it is used again: in training, most are not.
         """
         storage = x.untyped_storage()
-        is_parameter = isinstance(_private.base_of(x), Parameter) or storage in self._of_parameters
+        is_parameter = (
+            isinstance(tensor_internals.base_of(x), Parameter) or storage in self._of_parameters
+        )
         if not is_parameter and not storage.resizable():
             return array
         entries = self._entries.setdefault(storage, {})
         key = packing.key, x.storage_offset()
-        state = _private.version_of(x), array[packing.sample].tobytes()
+        state = tensor_internals.version_of(x), array[packing.sample].tobytes()
         entry = entries.get(key)
         if entry is None or entry.state != state:
             entries[key] = entry = _Entry(state)
-            if not is_parameter or torch.is_grad_enabled() or _private.is_in_backward():
+            if not is_parameter or torch.is_grad_enabled() or autograd_engine.is_in_backward():
                 return array
         if entry.packed is None:
             entry.packed = packing.pack(np.require(array, requirements="A"))

@@ -11,8 +11,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
+from fakelowp.torch.aten.calls.work import is_product
 from fakelowp.torch.aten.table import base_name
-from fakelowp.torch.aten.work import is_product
 from fakelowp.torch.eager.tracking.shadows import Shadows
 
 _SCALINGS = torch.ops.aten.mul.Tensor, torch.ops.aten.div.Tensor

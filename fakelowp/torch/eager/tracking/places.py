@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module
 
-from fakelowp.arithmetic.rules import Rule
-from fakelowp.arithmetic.selectors import NodeLabels, Phase, Select
-from fakelowp.torch import _private
-from fakelowp.torch.aten.gradients import eager_role
+from fakelowp.arithmetic.per_node.rules import Rule
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, Phase, Select
+from fakelowp.torch._private import autograd_engine, tensor_internals
+from fakelowp.torch.aten.calls.gradients import eager_role
 from fakelowp.torch.modules import frames, path_of, running_modules
 
 _CHANGES_KEPT = 1 << 18
@@ -42,7 +42,7 @@ class Places:
         self._first_paths: dict[tuple[bool, ...], str] = {}
         self._numbers: list[int] = []
         self._paths: list[str] = []
-        self._newest = _private.newest_gradient_node()
+        self._newest = autograd_engine.newest_gradient_node()
         # A checkpoint runs a part of the model again, without the rest on the stack.
         self._last_paths: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
 
@@ -58,15 +58,15 @@ class Places:
         return Place(self._stand_ins[path], phase)
 
     def note_transposed(self, result: torch.Tensor) -> None:
-        self._transposed = _private.identity(result)
+        self._transposed = tensor_internals.identity(result)
 
     def note_gradient(self) -> None:
         """For an operator that does not round, but whose gradient may."""
-        if _private.newest_gradient_node() > self._newest:
+        if autograd_engine.newest_gradient_node() > self._newest:
             self._exactly()
 
     def _exactly(self) -> tuple[str, Phase]:
-        number = _private.running_gradient_node()
+        number = autograd_engine.running_gradient_node()
         if number is not None and not _is_recomputing():
             self.has_met_backward = True
             return self._path_at(number), "backward"
@@ -88,7 +88,7 @@ class Places:
         return self._paths[index - 1] if index else ""
 
     def _note(self, path: str) -> None:
-        number = _private.newest_gradient_node()
+        number = autograd_engine.newest_gradient_node()
         is_new, self._newest = number > self._newest, max(number, self._newest)
         if not is_new or self._paths[-1:] == [path]:
             return
@@ -116,7 +116,7 @@ def _is_optimizing() -> bool:
 def _is_recomputing() -> bool:
     """Whether a checkpoint runs forward again, inside the innermost backward pass."""
     for frame in frames():
-        if frame.f_code.co_name == _private.BACKWARD_ENTRY:
+        if frame.f_code.co_name == autograd_engine.BACKWARD_ENTRY:
             return False
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             return True

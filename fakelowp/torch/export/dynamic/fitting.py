@@ -10,7 +10,7 @@ import numpy as np
 import sympy
 
 from fakelowp.errors import Unsupported
-from fakelowp.torch import _private
+from fakelowp.torch._private import fx
 from fakelowp.torch.export.dynamic.axes import Expression, Point
 
 _MOST_FACTORS = 4
@@ -39,7 +39,7 @@ def fitted_integer(
             y - values[0] == slope * (x - column[0]) for x, y in zip(column, values, strict=True)
         ):
             offset = values[0] * slope.denominator - slope.numerator * column[0]
-            return _private.floor_divided(slope.numerator * product + offset, slope.denominator)
+            return fx.floor_divided(slope.numerator * product + offset, slope.denominator)
     raise Unsupported("a constant in it follows no size")
 
 
@@ -52,5 +52,5 @@ def fitted_float(
             with np.errstate(divide="ignore"):
                 ratios = [np.divide(point.number(above), point.number(below)) for point in points]
             if all(y == y.dtype.type(ratio) for y, ratio in zip(values, ratios, strict=True)):
-                return _private.true_divided(above, below)
+                return fx.true_divided(above, below)
     raise Unsupported("a constant in it follows no size")

@@ -27,7 +27,7 @@ from fakelowp.graph.builders import Recorder, Spec, Symbol, Value
 from fakelowp.graph.nodes import attributes_of, constant_of, name_of
 from fakelowp.graph.passes.selection import labels_as_metadata
 from fakelowp.torch._private import tree_leaves
-from fakelowp.torch.aten.strides import with_example_shape
+from fakelowp.torch.aten.calls.strides import with_example_shape
 from fakelowp.torch.aten.table import Number, base_name
 from fakelowp.torch.aten.templates import LoweredCall
 from fakelowp.torch.aten.translation import labels_of_call, scope_of, used_results

@@ -1,0 +1,1 @@
+"""From a profile to one node's arithmetic: selectors, rules, and the record that results."""

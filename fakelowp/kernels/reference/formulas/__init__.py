@@ -1,0 +1,1 @@
+"""The evaluator of formulas, its sums and its elementary functions."""

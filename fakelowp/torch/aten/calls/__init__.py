@@ -1,0 +1,1 @@
+"""Facts about one call of an ATen operator, whatever it is lowered to."""
