@@ -63,7 +63,9 @@ def users_files(tmp_path, monkeypatch):
     )
     onnx.save(model, "model.onnx")
     np.savez("in.npz", x=normal(2, 16))
-    Path("my_package.py").write_text("from support.backends import Faithful as MyChip")
+    Path("my_package.py").write_text(
+        "from support.backends import Faithful\nMyChip = MyCModel = Faithful"
+    )
     Path("my_model.py").write_text(
         "import torch\nbuild = lambda: (torch.nn.Tanh(), torch.linspace(-1, 1, 8))"
     )
@@ -101,6 +103,16 @@ def test_the_golden_fixtures_example():
     for update in True, False:
         names["test_encoder"](GoldenFixture(Path("encoder"), update))
     assert Path("encoder.golden").exists()
+
+
+def test_the_readmes_repair(capsys):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.RMSNorm(1))
+    torch.nn.init.constant_(model[0].weight, 300)
+    inputs = torch.tensor([[300.0]])
+    exec(snippet("../README.md"), {"model": model, "inputs": inputs})
+    assert "overflow" in capsys.readouterr().out
+    assert model(inputs).item() == 1
 
 
 def test_the_devices_example():
@@ -169,6 +181,8 @@ def spread_out(rng, size, format, top):
         ("pairwise", fl.matrix_unit("mi250x", "bf16")),
         ("odd_pairs", fl.matrix_unit("arm-bfmmla", "bf16")),
         ("fused_pairs", fl.matrix_unit("power10", "bf16")),
+        ("phased", fl.PhasedSum("tf32", phases=[0, 3])),
+        ("phased", fl.matrix_unit("tensix", "bf16", "bf16", variant="hifi2")),
     ],
 )
 def test_the_pseudocode_gives_the_kernels_values(family, unit, pseudocode, rng):
