@@ -64,6 +64,7 @@ nav:
       - Record a device: capture.md
       - Add a backend: extending.md
       - Come from Caffe2: caffe2.md
+      - Upgrade from 0.1.0: upgrading.md
   - Concepts:
       - How a device rounds: concepts.md
       - Profiles, rules and formats: arithmetic.md
