@@ -11,5 +11,6 @@ Array: TypeAlias = NDArray[Any]
 Floats: TypeAlias = NDArray[np.float32]
 
 
+Shape: TypeAlias = tuple[int, ...]
 # A NumPy array (ml_dtypes too), a CPU torch tensor, or Python numbers.
 ArrayLike: TypeAlias = Any

@@ -133,6 +133,7 @@ DTYPE_FORMATS: dict[np.dtype[Any], Format] = {
     np.dtype(ml_dtypes.float8_e3m4): Format(3, 4),
     np.dtype(ml_dtypes.float8_e4m3b11fnuz): Format(4, 3, specials="fnuz", bias=11),
 }
+DTYPE_OF = {format: dtype for dtype, format in DTYPE_FORMATS.items()}
 _BY_NAME = FORMATS | {dtype.name: format for dtype, format in DTYPE_FORMATS.items()}
 
 # A Format, its name, or a NumPy, ml_dtypes or torch dtype.

@@ -13,6 +13,8 @@ from onnx import helper, numpy_helper
 from fakelowp._types import Array
 from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.names import UniqueNames
+from fakelowp.graph.nodes import IR_VERSION
 from fakelowp.kernels.protocol import Kernels
 from fakelowp.ops.core.catalog import call, domain_of
 from fakelowp.ops.core.context import Context
@@ -104,11 +106,11 @@ class Recorder:
         self.scope = ""
         self.metadata: Mapping[str, str] = {}
         self._model = onnx.ModelProto(
-            ir_version=10,
+            ir_version=IR_VERSION,
             opset_import=[helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)],
         )
         self._graph = self._model.graph
-        self._uses: dict[str, int] = {}
+        self._names = UniqueNames()
         self._small_constants: dict[str, onnx.TensorProto] = {}
 
     @contextmanager
@@ -123,26 +125,19 @@ class Recorder:
     def nodes(self) -> Sequence[onnx.NodeProto]:
         return self._graph.node
 
-    def reserve(self, name: str) -> str:
-        """`name`, or a numbered form of it if it is taken."""
-        unique = name
-        while unique in self._uses:
-            self._uses[name] += 1
-            unique = f"{name}_{self._uses[name]}"
-        self._uses[unique] = 0
-        return unique
-
     def input(
         self, name: str, spec: Spec, declared: Sequence[int | str | None] | None = None
     ) -> Symbol:
-        symbol = Symbol(self.reserve(name), *spec)
+        symbol = Symbol(self._names.reserve(name), *spec)
         self._graph.input.append(
             _value_info(symbol.name, spec.dtype, spec.shape if declared is None else declared)
         )
         return symbol
 
     def constant(self, array: Array, name: str = "") -> Symbol:
-        symbol = Symbol(self.reserve(name or f"{self.scope}/constant"), array.dtype, array.shape)
+        symbol = Symbol(
+            self._names.reserve(name or f"{self.scope}/constant"), array.dtype, array.shape
+        )
         self._graph.initializer.append(tensor := numpy_helper.from_array(array, symbol.name))
         if array.size <= _SMALL:
             self._small_constants[symbol.name] = tensor
@@ -171,8 +166,8 @@ class Recorder:
         symbols = [None if value is None else self._symbol(value) for value in inputs]
         while symbols and symbols[-1] is None:
             symbols.pop()
-        name = self.reserve(f"{self.scope}/{op_type}")
-        results = [self.reserve(f"{name}:{i}") for i in range(outputs)]
+        name = self._names.reserve(f"{self.scope}/{op_type}")
+        results = [self._names.reserve(f"{name}:{i}") for i in range(outputs)]
         stored: dict[str, Any] = {
             k: numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v
             for k, v in attributes.items()
@@ -204,7 +199,7 @@ class Recorder:
     ) -> onnx.GraphProto:
         """The nodes that `record` makes, from symbols for the `inputs` to the values that it
         returns. They may read what has been recorded so far."""
-        outer, name = self._graph, self.reserve(name)
+        outer, name = self._graph, self._names.reserve(name)
         self._graph = inner = onnx.GraphProto()
         try:
             symbols = [self.input(f"{name}/input", x, [None] * len(x.shape)) for x in inputs]
@@ -242,10 +237,10 @@ class Recorder:
         """Output names that are taken get a number. Their extents are left open."""
         self._graph.name, self.scope = name or "main", "output"
         for output, value in outputs.items():
-            symbol, output = self._symbol(value), self.reserve(output)
+            symbol, output = self._symbol(value), self._names.reserve(output)
             self._graph.node.append(
                 helper.make_node(
-                    "Identity", [symbol.name], [output], self.reserve(f"{output}/Identity")
+                    "Identity", [symbol.name], [output], self._names.reserve(f"{output}/Identity")
                 )
             )
             self._graph.output.append(_value_info(output, symbol.dtype, [None] * symbol.ndim))

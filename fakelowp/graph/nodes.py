@@ -16,6 +16,8 @@ from fakelowp.ops.core.binding import FLOAT64_OBJECTION, lacks_float64
 from fakelowp.ops.core.catalog import find_operator
 from fakelowp.ops.core.registry import Operator
 
+IR_VERSION = 10  # The first in which nodes have metadata.
+
 # Metadata of a node: the PyTorch operator that it came from.
 ATEN_OPERATOR = "fakelowp.aten"
 # Metadata of an initializer: PyTorch holds it as a tensor, and reads it like a computed one.

@@ -6,10 +6,11 @@ inputs broadcast to one shape, and its reductions run along the last axis of tha
 
 import struct
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from fakelowp._types import Shape
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import Format
 from fakelowp.arithmetic.orders import SEQUENTIAL, Order
@@ -27,7 +28,6 @@ Opcode = Literal[
     "load", "constant", "unary", "binary", "fma", "compare", "select", "convert", "reduce",
     "look_up", "mufu",
 ]  # fmt: skip
-Shape: TypeAlias = tuple[int, ...]
 
 
 class Fold(NamedTuple):

@@ -179,3 +179,8 @@ def _broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         raise ValueError(f"the shapes {a} and {b} do not broadcast")
     return tuple(y if x == 1 else x for x, y in pairs)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a row-major array, in elements."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

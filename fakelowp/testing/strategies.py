@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 from onnx import NodeProto, helper
 
-from fakelowp._types import Floats
+from fakelowp._types import Floats, Shape
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP32, Format, FormatLike, get_format
@@ -20,7 +20,7 @@ from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.drawing.drawer import CaseDrawer
 from fakelowp.testing.generate.drawing.theme import Theme
 from fakelowp.testing.generate.ranges import Range
-from fakelowp.testing.generate.samples import KINDS, Shape, cancelling_operands, sample
+from fakelowp.testing.generate.samples import KINDS, cancelling_operands, sample
 
 __all__ = [
     "Case",

@@ -8,7 +8,7 @@ import numpy as np
 
 from fakelowp._messages import counted
 from fakelowp._types import Array
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, Format, is_float
+from fakelowp.arithmetic.formats import DTYPE_OF, Format, is_float
 from fakelowp.debug.analysis.measures import is_numeric
 from fakelowp.debug.device_diff.dump_files import Dump
 from fakelowp.errors import InputError, InputTypeError
@@ -22,7 +22,6 @@ from fakelowp.graph.io.tensors.bit_patterns import (
     usual_dtype,
 )
 
-_DTYPE_OF = {format: dtype for dtype, format in DTYPE_FORMATS.items()}
 _ADVICE = "state its dtype with --dump-dtype (dump_dtype), or in its name, as in x.bf16.bin"
 
 
@@ -70,7 +69,7 @@ class DumpReader:
     ) -> DType:
         """The first that has the right width: the user's, the model's, or the device's."""
         stated = [self._dtype] if self._dtype and is_float(wanted) else []
-        others = [_DTYPE_OF.get(format, wanted)] if is_float(wanted) else []
+        others = [DTYPE_OF.get(format, wanted)] if is_float(wanted) else []
         others += [np.dtype(np.int32)] if wanted == np.int64 else []
         if x.dtype == RAW_BYTES:
             count = None if shape is None else math.prod(shape)

@@ -17,6 +17,7 @@ from fakelowp.graph.io.result_types import infer_types
 from fakelowp.graph.io.rewrites import opsets_of, rewritten
 from fakelowp.graph.nodes import (
     CONTROL_FLOW,
+    IR_VERSION,
     attributes_of,
     describe,
     graphs_in,
@@ -27,7 +28,6 @@ from fakelowp.graph.passes.selection import CONSTANT_NODE
 from fakelowp.ops.core.registry import ONNXRUNTIME_NORMS
 
 _DATA_FILES = "fakelowp.data_files"
-_IR_VERSION_WITH_NODE_METADATA = 10
 _CONSTANT_DTYPES = {
     "value": None,
     "value_float": np.float32,
@@ -66,7 +66,7 @@ def _prepare(proto: onnx.ModelProto, external: dict[str, ExternalData], source: 
             passes.InlinePass()(model)
     except (ir.serde.SerdeError, ir.passes.PassError, ir.passes.InvariantError) as error:
         raise ModelError(f"{source} is not a valid model: {_root_cause(error)}") from error
-    model.ir_version = max(model.ir_version, _IR_VERSION_WITH_NODE_METADATA)
+    model.ir_version = max(model.ir_version, IR_VERSION)
     onnxifi.unwrap(model)
     _name_nodes(model.graph)
     graphs = graphs_in(model.graph)

@@ -1,12 +1,12 @@
 """Groups placed nodes into as few regions as their dependencies allow."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
-from fakelowp.graph.nodes import outside_reads, reads, with_nested
+from fakelowp.graph.nodes import IR_VERSION, outside_reads, reads, with_nested
 from fakelowp.graph.passes.placement import Target
 from fakelowp.graph.passes.scheduling import waves
 
@@ -17,6 +17,11 @@ class Region:
     nodes: list[ir.Node]
     inputs: list[ir.Value]  # Constants included.
     outputs: list[ir.Value]
+
+    @classmethod
+    def of_node(cls, target: Target | None, node: ir.Node) -> "Region":
+        """The node by itself, with all its named results."""
+        return cls(target, [node], reads(node), [value for value in node.outputs if value.name])
 
     @property
     def feeds(self) -> list[ir.Value]:
@@ -30,10 +35,13 @@ class Region:
         )
         domains = {""} | {node.domain for node in with_nested(self.nodes)}
         imports = [onnx.helper.make_opsetid(d, v) for d, v in opsets.items() if d in domains]
-        oldest_ir = max(10, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
-        model = onnx.ModelProto(ir_version=oldest_ir, opset_import=imports)
+        model = onnx.ModelProto(ir_version=oldest_ir_version(imports), opset_import=imports)
         ir.serde.serialize_graph_into(model.graph, graph)  # type: ignore[arg-type]
         return model
+
+
+def oldest_ir_version(opsets: Sequence[onnx.OperatorSetIdProto]) -> int:
+    return max(IR_VERSION, onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True))
 
 
 def partition(

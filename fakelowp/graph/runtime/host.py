@@ -16,8 +16,8 @@ from fakelowp._messages import one_line
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.errors import Unsupported
 from fakelowp.graph.io.recorded import host_call_of
-from fakelowp.graph.nodes import constant_of, describe, name_of, operator_objection, reads
-from fakelowp.graph.passes.partition import Region
+from fakelowp.graph.nodes import constant_of, describe, name_of, operator_objection
+from fakelowp.graph.passes.partition import Region, oldest_ir_version
 from fakelowp.graph.runtime.compiler import Constants, node_step
 from fakelowp.graph.runtime.onnx_runtime import open_session
 from fakelowp.graph.runtime.program import Step
@@ -87,9 +87,8 @@ def refuse_missing_operators(
             continue
         if host_call_of(node) or _evaluator_is_right(node, opsets):
             continue
-        alone = Region(None, [node], reads(node), [value for value in node.outputs if value.name])
         try:
-            _in_another_runtime(alone, opsets, can_evaluate=False)
+            _in_another_runtime(Region.of_node(None, node), opsets, can_evaluate=False)
         except Unsupported:
             missing[f"{node.domain}.{node.op_type}".removeprefix(".") + f" ({objection})"] += 1
     if missing:
@@ -163,7 +162,7 @@ def _at_oldest_opset(model: onnx.ModelProto) -> onnx.ModelProto:
         elif not entry.domain and onnx.defs.has(node.op_type, entry.version):
             since = onnx.defs.get_schema(node.op_type, entry.version).since_version
             entry.version = max(since, OLDEST_OPSET)
-    model.ir_version = max(10, onnx.helper.find_min_ir_version_for(model.opset_import, True))
+    model.ir_version = oldest_ir_version(model.opset_import)
     return model
 
 

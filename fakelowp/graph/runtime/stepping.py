@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from fakelowp._types import Array
-from fakelowp.graph.nodes import name_of, reads
+from fakelowp.graph.nodes import name_of
 from fakelowp.graph.passes.partition import Region
 from fakelowp.graph.passes.placement import Placement
 from fakelowp.graph.runtime.program import Program
@@ -26,10 +26,7 @@ def with_results(
     model: ir.Model, placement: Placement, feeds: Mapping[str, Array], backend: str
 ) -> Iterator[tuple[Region, dict[str, Array], dict[str, Array]]]:
     """Like `step_through`, with each node's results too."""
-    regions = [
-        Region(target, [node], reads(node), [value for value in node.outputs if value.name])
-        for node, target in placement.targets.items()
-    ]
+    regions = [Region.of_node(target, node) for node, target in placement.targets.items()]
     program = Program([region_step(region, model, placement, backend) for region in regions], [])
     values = dict(feeds)
     for region, step in zip(regions, program.steps, strict=True):

@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from fakelowp._types import Shape
 from fakelowp.arithmetic.formats import HALF_DTYPE_OF
-from fakelowp.kernels.formulas import FormulaBuilder, Shape
+from fakelowp.kernels.formulas import FormulaBuilder
 from fakelowp.kernels.native.records import HALF_CONVERSIONS
 from fakelowp.kernels.native.simplification import roundings_of, without_dead_code
 from fakelowp.kernels.native.tape import FLOAT32, THIN_ROWS, Call, Dot, Evaluate

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fakelowp import _native
-from fakelowp._types import Array
-from fakelowp.kernels.formulas import FormulaBuilder, Shape, constant_bits
+from fakelowp._types import Array, Shape
+from fakelowp.kernels.formulas import FormulaBuilder, constant_bits
 from fakelowp.kernels.native import arena
 from fakelowp.kernels.native.fusion import fused, rounding_of
 from fakelowp.kernels.native.records import (

@@ -7,19 +7,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.orders import Order
 from fakelowp.arithmetic.units import Unit
-from fakelowp.kernels.formulas import Formula, Instruction, Reduction, Shape, constant_bits
+from fakelowp.kernels.formulas import Formula, Instruction, Reduction, constant_bits
 from fakelowp.kernels.native.records import ELEMENTS
-from fakelowp.kernels.native.traced import Buffer, NotTraceable, Traced, contiguous_strides
+from fakelowp.kernels.native.traced import Buffer, NotTraceable, Traced
 from fakelowp.kernels.protocol import (
     Extreme,
     Gathered,
     Packed,
     Quantizer,
     check_size,
+    contiguous_strides,
     product_shape,
 )
 

@@ -15,9 +15,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.arithmetic.conversions import Conversion
-from fakelowp.kernels.formulas import IDENTITY, Formula, Instruction, Shape
+from fakelowp.kernels.formulas import IDENTITY, Formula, Instruction
+from fakelowp.kernels.protocol import contiguous_strides
 
 if TYPE_CHECKING:
     from fakelowp.kernels.native.tape import Tape
@@ -54,10 +55,6 @@ class Buffer:
     constant: Array | None = None
     # A rounding that its values have been through, and that so leaves them as they are.
     rounded: Conversion | None = None
-
-
-def contiguous_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Traced:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fakelowp._messages import unknown
-from fakelowp._types import Array, Floats
+from fakelowp._types import Array, Floats, Shape
 from fakelowp.arithmetic.conversions import TO_FP32, Conversion
 from fakelowp.arithmetic.formats import BF16, FP16, FormatLike, get_format
 from fakelowp.arithmetic.formula_text import FUNCTION_NAMES, FunctionName
@@ -33,7 +33,6 @@ from fakelowp.kernels.formulas import (
     LookUp,
     Opcode,
     Reduction,
-    Shape,
     Unary,
     constant_bits,
 )

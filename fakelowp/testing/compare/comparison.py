@@ -10,7 +10,14 @@ import numpy as np
 
 from fakelowp._messages import ShownAsText
 from fakelowp._types import Array, ArrayLike
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, Format, FormatLike, get_format, is_float
+from fakelowp.arithmetic.formats import (
+    DTYPE_FORMATS,
+    DTYPE_OF,
+    Format,
+    FormatLike,
+    get_format,
+    is_float,
+)
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.api.arrays import to_numpy
 
@@ -25,7 +32,6 @@ _SPREAD = {
     "more": 1e300,
     "NaN or infinite": np.inf,
 }
-_DTYPES = {format: dtype for dtype, format in DTYPE_FORMATS.items()}
 
 
 @dataclass(frozen=True)
@@ -181,7 +187,7 @@ def _position(x: Array, format: Format | None) -> tuple[Array, Array]:
 
 def _with_bits(value: np.float64, format: Format | None) -> str:
     """Shows a value with its encoding in `format`, or in float32 or float64 if it has none."""
-    dtypes = [_DTYPES[format]] if format in _DTYPES else []
+    dtypes = [DTYPE_OF[format]] if format in DTYPE_OF else []
     for dtype in *dtypes, np.dtype(np.float32), np.dtype(np.float64):
         encoded = np.array(value).astype(dtype)
         if np.array_equal(encoded.astype(np.float64), value, equal_nan=True):

@@ -6,14 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from fakelowp._messages import unknown
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.arithmetic.fields import whole_number
 from fakelowp.arithmetic.formats import FP16, Format, is_float
 from fakelowp.errors import InputError
 from fakelowp.graph.nodes import attributes_of, operator_of
 from fakelowp.graph.runtime.feeds import EXAMPLE_SIZE, describe_input
 from fakelowp.kernels.float_state import ieee_defaults
-from fakelowp.testing.generate.samples import Kind, Shape, sample
+from fakelowp.testing.generate.samples import Kind, sample
 
 _FIRST_AXIS, _OTHER_AXES = 2, 16
 

@@ -5,13 +5,12 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from fakelowp._types import Array, Floats
+from fakelowp._types import Array, Floats, Shape
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.kernels.reference import round
 
-Shape: TypeAlias = tuple[int, ...]
 GeneralKind = Literal[
     "integers", "normal", "uniform", "ties", "subnormals", "edges", "wide", "mixed", "special"
 ]

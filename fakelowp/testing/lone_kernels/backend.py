@@ -13,7 +13,7 @@ import onnx_ir as ir
 from fakelowp._messages import unknown
 from fakelowp._types import Array
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
-from fakelowp.arithmetic.formats import DTYPE_FORMATS, FormatLike, get_format, is_float
+from fakelowp.arithmetic.formats import DTYPE_OF, FormatLike, get_format, is_float
 from fakelowp.arithmetic.per_node.selectors import NodeLabels
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import Runner
@@ -32,7 +32,6 @@ from fakelowp.testing.verify.verdicts import Verification
 from fakelowp.testing.verify.verification import verify
 
 _FLOAT32 = np.dtype(np.float32)
-_DTYPE_OF = {format: dtype for dtype, format in DTYPE_FORMATS.items()}
 _ONLY_ROUNDING = (
     "the function is within its derived bounds; to allow it orders of summation and elementary"
     " functions of its own, give any_order=True"
@@ -137,7 +136,7 @@ class _KernelBackend:
 
 def _array_dtype(dtype: FormatLike, profile: Profile, operator: Operator) -> np.dtype[Any]:
     format = get_format(dtype)
-    if format not in _DTYPE_OF:
+    if format not in DTYPE_OF:
         raise ValueError(f"no array has the dtype {format}; leave out dtype to get float32")
     if profile.dtypes != "declared" and format != get_format(_FLOAT32):
         numerics = profile.resolve(NodeLabels(operator.name))
@@ -147,7 +146,7 @@ def _array_dtype(dtype: FormatLike, profile: Profile, operator: Operator) -> np.
                 f"the inputs of {operator.name} are {given} under {profile.name}, not {format};"
                 " give a profile that stores that dtype, or 'ieee'"
             )
-    return _DTYPE_OF[format]
+    return DTYPE_OF[format]
 
 
 def verify_function(

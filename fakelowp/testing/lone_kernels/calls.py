@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.ops.api.arrays import to_numpy
 from fakelowp.ops.core.registry import Operator
-from fakelowp.testing.lone_kernels.forms import FORMS, Shape
+from fakelowp.testing.lone_kernels.forms import FORMS
 
 _C_FLOATS = ctypes.c_float, ctypes.c_double
 # What array libraries call the attributes that a kernel is most likely to take.

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.ops.core.checks import trailing_axes
 
-Shape: TypeAlias = tuple[int, ...]
 # Takes the kernel's arrays, its result's shape, and the extents that a C function needs.
 Call: TypeAlias = Callable[[Sequence[Array], Shape, Shape], Array]
 

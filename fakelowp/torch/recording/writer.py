@@ -9,11 +9,10 @@ import onnx_ir as ir
 from fakelowp._types import Array
 from fakelowp.graph.builders import OPSET, Spec, opset_for
 from fakelowp.graph.io.recorded import HOST_DOMAIN, HostCall, RecordedModel, set_host_call
-from fakelowp.graph.nodes import HELD_TENSOR, name_of
+from fakelowp.graph.names import UniqueNames
+from fakelowp.graph.nodes import HELD_TENSOR, IR_VERSION, name_of
 from fakelowp.graph.passes.selection import COPY_OF
 from fakelowp.ops.core.registry import DOMAIN
-
-_IR_VERSION = 10
 
 
 class GraphWriter:
@@ -27,26 +26,17 @@ class GraphWriter:
         self.metadata: Mapping[str, str] = {}
         opsets = {"": OPSET, DOMAIN: 1, HOST_DOMAIN: 1}
         self._graph = ir.Graph([], [], nodes=[], opset_imports=opsets, name="torch")
-        self._uses: dict[str, int] = {}
+        self._names = UniqueNames()
         self._feeds: dict[ir.Value, Array] = {}
         self._outputs: dict[str, ir.Value] = {}
         self._rounded: set[ir.Value] = set()
 
-    def _reserve(self, name: str) -> str:
-        """`name`, or a numbered form of it if it is taken."""
-        unique = name
-        while unique in self._uses:
-            self._uses[name] += 1
-            unique = f"{name}_{self._uses[name]}"
-        self._uses[unique] = 0
-        return unique
-
     def _value(self, name: str, spec: Spec | None) -> ir.Value:
         """Without a `spec` it is an object that only host nodes understand."""
         if spec is None:
-            return ir.Value(name=self._reserve(name))
+            return ir.Value(name=self._names.reserve(name))
         kind = ir.TensorType(ir.DataType.from_numpy(spec.dtype))
-        return ir.Value(name=self._reserve(name), type=kind, shape=ir.Shape(spec.shape))
+        return ir.Value(name=self._names.reserve(name), type=kind, shape=ir.Shape(spec.shape))
 
     def input(self, name: str, feed: Array) -> ir.Value:
         value = self._value(self.prefix + name, Spec(feed.dtype, feed.shape))
@@ -73,7 +63,7 @@ class GraphWriter:
         metadata: Mapping[str, str] | None = None,
         rounds: bool = False,
     ) -> Sequence[ir.Value]:
-        name = self._reserve(f"{self.prefix}{self.scope}/{op_type}")
+        name = self._names.reserve(f"{self.prefix}{self.scope}/{op_type}")
         outputs = [self._value(f"{name}:{i}", spec) for i, spec in enumerate(specs)]
         node = ir.Node(domain, op_type, inputs, attributes, outputs=outputs, name=name)
         node.metadata_props.update({**(metadata or {}), **self.metadata})
@@ -111,10 +101,11 @@ class GraphWriter:
         """Returns its name, which is numbered if another output has it."""
         self.scope, name = name, self.prefix + name
         if name in self._outputs:
-            name = self._reserve(name)
-        elif name in self._uses:  # As when a cache comes in and goes out.
+            name = self._names.reserve(name)
+        elif name in self._names:  # As when a cache comes in and goes out.
             self._rename(name)
-        self._uses.setdefault(name, 0)
+        else:
+            self._names.reserve(name)
         spec = None if value.type is None else spec_of_value(value)
         if spec and spec.dtype.kind == "c":
             made = self.host("Identity", HostCall(_unchanged, "it is complex"), [value], [spec])
@@ -127,7 +118,7 @@ class GraphWriter:
     def _rename(self, name: str) -> None:
         for value in *self._graph.inputs, *self._graph.initializers.values():
             if value.name == name:
-                value.name = self._reserve(f"{name}:in")
+                value.name = self._names.reserve(f"{name}:in")
 
     def finish(self) -> tuple[RecordedModel, dict[str, Array]]:
         """The model without what no output needs, and its feeds."""
@@ -141,7 +132,7 @@ class GraphWriter:
         if not any(node.domain == HOST_DOMAIN for node in graph):
             del graph.opset_imports[HOST_DOMAIN]
         feeds = {name_of(value): feed for value, feed in self._feeds.items()}
-        return RecordedModel(graph, ir_version=_IR_VERSION), feeds
+        return RecordedModel(graph, ir_version=IR_VERSION), feeds
 
 
 def _unchanged(x: Array) -> list[Array]:

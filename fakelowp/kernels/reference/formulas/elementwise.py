@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fakelowp._types import Array, Floats
+from fakelowp._types import Array, Floats, Shape
 from fakelowp.arithmetic.conversions import Conversion
 from fakelowp.arithmetic.formats import HALF_DTYPE_OF
 from fakelowp.kernels.formulas import (
@@ -17,7 +17,6 @@ from fakelowp.kernels.formulas import (
     LookUp,
     Opcode,
     Reduction,
-    Shape,
     Unary,
 )
 from fakelowp.kernels.reference.formulas import cpu_libraries, elementary, row_sums

@@ -16,11 +16,11 @@ from fakelowp.ops.core.context import Context
 from fakelowp.ops.core.formulas import Term, evaluate
 from fakelowp.ops.core.registry import operator
 from fakelowp.ops.standard.products.attention_inputs import (
-    HIDDEN,
     Heads,
     attend,
     merge_heads,
     split_heads,
+    zero_if_hidden,
 )
 
 _LOG2_E = 1.4426950408889634
@@ -109,7 +109,7 @@ class _Tiles:
             scores = self._scores(tile)
             top = scores.reduce("max", _KEYS)
             top = top if before is None else top.maximum(before.top)
-            base = _finite(top)
+            base = zero_if_hidden(top)
             powers = self._power(scores, base)
             shrink = self._power(top if before is None else before.top, base)
             total = self._total(powers)
@@ -129,7 +129,9 @@ class _Tiles:
         (last,) = deque(self._running(), maxlen=1)
 
         def weights(tile: slice) -> Array:
-            shares = self._power(self._scores(tile), _finite(last.top)).divided_by(last.total)
+            shares = self._power(self._scores(tile), zero_if_hidden(last.top)).divided_by(
+                last.total
+            )
             return self._rounded(self._zero_if_blind(shares)).values
 
         first, *others = self
@@ -137,11 +139,6 @@ class _Tiles:
         for tile in others:
             output = self._weighted(weights(tile), tile, output)
         return self._ctx.write(output)
-
-
-def _finite(top: Term) -> Term:
-    """While every key so far is hidden, their powers must be 0 and not NaN."""
-    return top.ctx.float32(0).where(top.equals(HIDDEN), top)
 
 
 def as_described(ctx: Context, heads: Heads) -> Array:

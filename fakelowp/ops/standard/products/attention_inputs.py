@@ -209,3 +209,8 @@ def attend(
         return results
     shown = inputs.in_blocks(partial(_shown, ctx, qk_matmul_output_mode), keys)
     return *results, shown.reshape(batch, heads, queries, keys)
+
+
+def zero_if_hidden(top: Term) -> Term:
+    """The largest score, or 0 while every key is hidden, so that their powers are 0 and not NaN."""
+    return top.ctx.float32(0).where(top.equals(HIDDEN), top)

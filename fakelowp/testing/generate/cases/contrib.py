@@ -6,7 +6,7 @@ from typing import Any, get_args
 import ml_dtypes
 import numpy as np
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.ops.contrib.products import CONV_PARAMETERS, ConvActivation, GemmActivation
 from fakelowp.ops.core.catalog import newest_operator
 from fakelowp.ops.standard.images.window_geometry import lay_out
@@ -15,7 +15,6 @@ from fakelowp.testing.generate.cases.quantized import draw_codes, draw_scale
 from fakelowp.testing.generate.cases.reductions import epsilon
 from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
-from fakelowp.testing.generate.samples import Shape
 
 
 @recipe("com.microsoft.Gelu", "QuickGelu")

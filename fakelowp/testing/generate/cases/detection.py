@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
-from fakelowp.testing.generate.samples import Shape
 
 
 def _quarters(draw: CaseDrawer, shape: Shape, low: int, high: int) -> Array:

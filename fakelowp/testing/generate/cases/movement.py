@@ -5,9 +5,9 @@ import math
 import numpy as np
 from onnx import numpy_helper
 
+from fakelowp._types import Shape
 from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
-from fakelowp.testing.generate.samples import Shape
 
 
 def resized(shape: Shape, axis: int, extent: int) -> Shape:

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
-from fakelowp.testing.generate.samples import Shape
 
 _ROUND_MODE_SINCE, _SIGNED_SHIFT_SINCE = 24, 28
 _FLOAT32: np.dtype[Any] = np.dtype(np.float32)

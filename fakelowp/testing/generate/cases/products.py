@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
-from fakelowp.testing.generate.samples import Shape, mirrored
+from fakelowp.testing.generate.samples import mirrored
 
 # In each, j is summed over.
 _EQUATIONS = (

@@ -6,13 +6,12 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.ops import quantize_rowwise
 from fakelowp.testing.generate.cases.movement import resized
 from fakelowp.testing.generate.cases.products import channels, window
 from fakelowp.testing.generate.drawing.case import Case
 from fakelowp.testing.generate.drawing.drawer import CaseDrawer, recipe
-from fakelowp.testing.generate.samples import Shape
 
 _E4M3, _E4M3_MAX = ml_dtypes.float8_e4m3fn, 448
 _OUTPUT_DTYPE_SINCE = 23

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from fakelowp._messages import one_line, printable
 from fakelowp._types import Array
+from fakelowp.graph.nodes import IR_VERSION
 from fakelowp.graph.session import Session
 
 
@@ -53,7 +54,7 @@ class Case:
         domains = sorted({node.domain for node in self.nodes} - {""})
         opsets = [helper.make_opsetid("", self.opset)]
         opsets += [helper.make_opsetid(domain, 1) for domain in domains]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
         if domains or not all(onnx.defs.has(node.op_type) for node in self.nodes):
             # ONNX requires typed outputs, and cannot infer these.
             results = Session(model, profile="fp32", backend="reference").run(None, self.feeds)

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import onnx
 from onnx import helper
 
-from fakelowp._types import Array
+from fakelowp._types import Array, Shape
 from fakelowp.arithmetic.formats import FP16, Format
 from fakelowp.arithmetic.profiles import Profile
+from fakelowp.graph.builders import opset_for
 from fakelowp.ops.core.catalog import find_operator, newest_operator
 from fakelowp.testing.generate.drawing.case import Case, labels_by_extent
 from fakelowp.testing.generate.drawing.theme import Theme
-from fakelowp.testing.generate.samples import Kind, Shape, landmarks, mirrored, sample, spread
+from fakelowp.testing.generate.samples import Kind, landmarks, mirrored, sample, spread
 
 _Option = TypeVar("_Option")
 OPSET = 21
@@ -265,7 +265,7 @@ class CaseDrawer:
                 and without any it tries axes of equal extent.
             may_feed: The positions of control inputs, such as indices, that need not be constants.
         """
-        newest, opset = newest_operator(self.op_type), opset or _first_opset(self.op_type)
+        newest, opset = newest_operator(self.op_type), opset or opset_for(self.op_type)
         operator = find_operator(newest.domain, newest.op_type, opset) or newest
         names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
         tensors = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
@@ -303,11 +303,6 @@ class CaseDrawer:
             rest[name] = values
             return self.node(x, opset=input_since - 1, **rest)
         return self.node(x, values, **rest)
-
-
-def _first_opset(op_type: str) -> int:
-    opsets = range(OPSET, onnx.defs.onnx_opset_version() + 1)
-    return next((opset for opset in opsets if onnx.defs.has(op_type, opset)), OPSET)
 
 
 Recipe: TypeAlias = Callable[[CaseDrawer], Case]

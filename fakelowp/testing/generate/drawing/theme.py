@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fakelowp._types import Shape
 from fakelowp.arithmetic.formats import Format
-from fakelowp.testing.generate.samples import KINDS, Kind, Shape
+from fakelowp.testing.generate.samples import KINDS, Kind
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,9 @@ from fakelowp.ops.devices.torch_cuda.attention.tiles import (
     in_causal_blocks,
     product,
     tiles,
-    zero_if_hidden,
 )
 from fakelowp.ops.devices.torch_cuda.functions.exponentials import exp2
-from fakelowp.ops.standard.products.attention_inputs import HIDDEN, Heads
+from fakelowp.ops.standard.products.attention_inputs import HIDDEN, Heads, zero_if_hidden
 
 ALIGNMENT = 8  # Of a head's size.
 

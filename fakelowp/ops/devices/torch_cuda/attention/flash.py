@@ -29,12 +29,11 @@ from fakelowp.ops.devices.torch_cuda.attention.tiles import (
     in_causal_blocks,
     product,
     tiles,
-    zero_if_hidden,
 )
 from fakelowp.ops.devices.torch_cuda.functions.exponentials import exp, exp2
 from fakelowp.ops.devices.torch_cuda.functions.logarithms import log
 from fakelowp.ops.devices.torch_cuda.mufu import mufu
-from fakelowp.ops.standard.products.attention_inputs import HIDDEN, Heads
+from fakelowp.ops.standard.products.attention_inputs import HIDDEN, Heads, zero_if_hidden
 
 
 class _Kernel(NamedTuple):

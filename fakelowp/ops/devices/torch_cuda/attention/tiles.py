@@ -27,11 +27,6 @@ def product(ctx: Context, a: Array, b: Array, start: Term | None = None) -> Term
     return ctx.float32(ctx.matmul(a, b, TO_FP32, sums, SEQUENTIAL))
 
 
-def zero_if_hidden(top: Term) -> Term:
-    """While every key so far is hidden, their powers must be 0 and not NaN."""
-    return top.ctx.float32(0).where(top.equals(HIDDEN), top)
-
-
 def causally_hidden(scores: Term, keys: Array, last: Array | None) -> Term:
     """`keys` numbers the columns, and a row sees those up to its `last`."""
     if last is None or keys.max() <= last.min():

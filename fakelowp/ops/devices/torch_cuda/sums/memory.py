@@ -4,13 +4,13 @@ A thread loads 16 bytes at once if they are aligned. So a row that starts betwee
 addresses is shared among the threads in another way. A tensor's storage always starts at one.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.devices.torch_cuda import VECTOR_BYTES
+from fakelowp.kernels.protocol import contiguous_strides
 from fakelowp.ops.core.context import Context
 
 _HALVES = "float16", "bfloat16"
@@ -24,10 +24,6 @@ def element_bytes(ctx: Context) -> int:
 
 def vector_length(ctx: Context) -> int:
     return VECTOR_BYTES // element_bytes(ctx)
-
-
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def strides_of(ctx: Context, shape: Sequence[int]) -> tuple[int, ...]:
