@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from fakelowp.arithmetic.devices.rows import Scaling, UnitRow
+from fakelowp.arithmetic.devices.rows import BlockScales, UnitRow
 from fakelowp.arithmetic.formats import Format
 from fakelowp.arithmetic.units import (
     AlignedSum,
@@ -198,7 +198,7 @@ ROWS = [
         architectures=("blackwell", "rtx-blackwell"),
         inputs=_FP8_FP6_FP4,
         output="fp32",
-        scaling=Scaling(scale="ue8m0", block=32),
+        scaling=BlockScales(scale="ue8m0", block=32),
         make=partial(AlignedSum, block=32, alignment_bits=25, exponent_floor=-133),
         source=_SIMULATED,
     ),
@@ -208,7 +208,7 @@ ROWS = [
         inputs=("e2m1",),
         output="fp32",
         variant="fp4-grouped",
-        scaling=Scaling(scale="ue8m0", block=32),
+        scaling=BlockScales(scale="ue8m0", block=32),
         make=partial(AlignedSum, block=64, alignment_bits=35, exponent_floor=-139, group=16),
         source=_SIMULATED,
     ),
@@ -217,7 +217,7 @@ ROWS = [
         inputs=("e2m1",),
         output="fp32",
         variant="fp4-grouped",
-        scaling=Scaling(scale="ue8m0", block=16),
+        scaling=BlockScales(scale="ue8m0", block=16),
         make=partial(AlignedSum, block=64, alignment_bits=35, exponent_floor=-139, group=16),
         source=_SIMULATED,
     ),
@@ -226,7 +226,7 @@ ROWS = [
         inputs=("e2m1",),
         output="fp32",
         variant="fp4-grouped",
-        scaling=Scaling(scale="ue4m3", block=16),
+        scaling=BlockScales(scale="ue4m3", block=16),
         make=partial(AlignedSum, block=64, alignment_bits=35, exponent_floor=-139, group=16),
         source=_SIMULATED,
     ),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from fakelowp._messages import listing
 from fakelowp.arithmetic.devices import cpus, gpus, tenstorrent
 from fakelowp.arithmetic.devices.gpus import GPUS
-from fakelowp.arithmetic.devices.rows import Scaling, UnitRow
+from fakelowp.arithmetic.devices.rows import BlockScales, UnitRow
 from fakelowp.arithmetic.fields import one_of
 from fakelowp.arithmetic.formats import FormatLike, get_format
 from fakelowp.arithmetic.units import Unit
@@ -58,7 +58,7 @@ def matrix_unit(
     scaling, scale_fields = None, {}
     if scale:
         scale = one_of("scale", scale, ["ue8m0", "ue4m3"])
-        scaling = Scaling(scale, scale_block or (32 if scale == "ue8m0" else 16))
+        scaling = BlockScales(scale, scale_block or (32 if scale == "ue8m0" else 16))
         scale_fields = {"scale": scaling.scale, "scale_block": scaling.block}
     variant = variant.lower() if isinstance(variant, str) else variant
 
@@ -73,7 +73,7 @@ def matrix_unit(
 
 
 def _describe(
-    inputs: Iterable[str], output: str, variant: str | None, scaling: Scaling | None
+    inputs: Iterable[str], output: str, variant: str | None, scaling: BlockScales | None
 ) -> str:
     formats = f"{'/'.join(inputs)} to {output}"
     details = [f"variant {variant}"] if variant else []

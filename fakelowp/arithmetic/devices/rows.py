@@ -8,7 +8,7 @@ from fakelowp.arithmetic.formats import FORMATS, FP32
 from fakelowp.arithmetic.units import Unit
 
 
-class Scaling(NamedTuple):
+class BlockScales(NamedTuple):
     """Each operand has one scale of the format `scale` per `block` values of k."""
 
     scale: str
@@ -26,7 +26,7 @@ class UnitRow:
     inputs: tuple[str, ...]
     output: str
     variant: str | None = None
-    scaling: Scaling | None = None
+    scaling: BlockScales | None = None
     make: Callable[..., Unit]
 
     def default_units(self, architecture: str) -> list[Unit]:

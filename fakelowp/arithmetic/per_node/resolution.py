@@ -69,15 +69,13 @@ def numerics_of(profile: "Profile", formats: Sequence[Format]) -> Numerics:
     if profile.dtypes == "declared":
         # Inputs of several dtypes are all exact in float32, and the result's dtype rounds it.
         storage = formats[0] if len(set(formats)) == 1 else FP32
-        results, unit = "declared", _unit_for_pair(profile, *[*formats, *formats, FP32, FP32][:2])
+        left = formats[0] if formats else FP32
+        right = formats[1] if len(formats) > 1 else left
+        results, unit = "declared", _unit_for_pair(profile, left, right)
     else:
         storage = profile.storage
         results = "widened" if profile.widens else "stored"
-        unit = (
-            _unit_for(profile, FP32, tf32=True)
-            if profile.tf32 and storage == FP32
-            else profile.unit
-        )
+        unit = _unit_for(profile, storage, profile.tf32)
 
     def saturates(format: Format) -> bool:
         return profile.saturate and (format != FP32 or results != "declared")
@@ -126,11 +124,9 @@ def _order_of_k(profile: "Profile", unit: Unit) -> Order | None:
 def _unit_for(profile: "Profile", format: Format, tf32: bool) -> Unit:
     if tf32 and format == FP32:
         return dict(profile.units)[TF32]
-    return (
-        profile.unit
-        if format == profile.storage
-        else dict(profile.units).get(format, Chain(format))
-    )
+    if format == profile.storage:
+        return profile.unit
+    return dict(profile.units).get(format, Chain(format))
 
 
 def _unit_for_pair(profile: "Profile", a: Format, b: Format) -> Unit:

@@ -39,7 +39,7 @@ from fakelowp.debug.analysis.suspects.records import Cause, Suspect
 from fakelowp.debug.analysis.suspects.sampling import some_rows
 from fakelowp.graph.nodes import describe, is_16_bits, name_of, operator_of
 from fakelowp.graph.passes.marks.rounding_marks import unrounded_of
-from fakelowp.testing.compare.comparison import compare
+from fakelowp.testing.compare.comparison import Pair
 
 __all__ = ["Cause", "CauseFinder", "Suspect"]
 
@@ -143,8 +143,9 @@ class CauseFinder:
         for name, x in step.execute(inputs).items() if step else ():
             if x.shape != alone[name].shape:
                 return f"the shape {alone[name].shape} instead of {x.shape}"
-            if not (comparison := compare(alone[name], x, format=stage.format)):
-                return str(comparison).splitlines()[1].strip()
+            pair = Pair(alone[name], x, stage.format)
+            if worst := pair.worst(pair.differs):
+                return pair.values_with_distance(worst[0])
         return None
 
     def _check_baseline(self, stage: Stage, wanted: Values, alone: Values) -> None:

@@ -70,7 +70,7 @@ class Batch:
     excess: float = 0
 
 
-class Comparison:
+class BackendComparison:
     def __init__(self, sides: Sides, tolerance: Tolerance | None) -> None:
         self.sides, self._tolerance = sides, tolerance
         self.model = load_model(sides.model)

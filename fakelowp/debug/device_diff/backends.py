@@ -11,14 +11,14 @@ from fakelowp.debug.analysis.magnitudes import summed
 from fakelowp.debug.analysis.measures import Tolerance
 from fakelowp.debug.analysis.survey import NodeError
 from fakelowp.debug.device_diff import differences
-from fakelowp.debug.device_diff.backend_runs import Batch, Comparison, Sides
+from fakelowp.debug.device_diff.backend_runs import BackendComparison, Batch, Sides
 from fakelowp.debug.device_diff.differences import Difference, named
 from fakelowp.debug.diff.findings import SAME_BITS, Diff
 from fakelowp.testing.compare.reach import NEVER_REACHED
 
 
 def _check_afresh(sides: Sides, tolerance: Tolerance | None, feeds: Feeds) -> Batch:
-    return Comparison(sides, tolerance).check(feeds)
+    return BackendComparison(sides, tolerance).check(feeds)
 
 
 def diff_backend(
@@ -29,7 +29,7 @@ def diff_backend(
     progress: Progress | None,
 ) -> Diff:
     """Without a `tolerance` for the model's outputs, every difference is a finding."""
-    comparison = Comparison(sides, tolerance)
+    comparison = BackendComparison(sides, tolerance)
     if executor:
         work = partial(_check_afresh, sides, tolerance)
         checked = list(each(work, batches, executor, progress, "comparing"))
@@ -67,7 +67,7 @@ def diff_backend(
     )
 
 
-def _doubt(comparison: Comparison, checked: Sequence[Batch]) -> str:
+def _doubt(comparison: BackendComparison, checked: Sequence[Batch]) -> str:
     if not any(comparison.placement.all_targets.values()):
         return "no node is offloaded, so nothing was compared"
     if comparison.unjudged:

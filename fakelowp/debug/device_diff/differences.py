@@ -24,7 +24,8 @@ from fakelowp.graph.passes.marks.rounding_marks import unrounded_of
 from fakelowp.graph.passes.placement import Placement, summarize
 from fakelowp.graph.passes.selection import labels_of, module_of
 from fakelowp.graph.passes.sources import source_of
-from fakelowp.testing.compare.comparison import compare
+from fakelowp.kernels.float_state import ieee_defaults
+from fakelowp.testing.compare.comparison import IN_THEIR_BITS, Pair
 from fakelowp.testing.golden import Golden
 from fakelowp.testing.mismatch.parts import NATIVE, Compiled, Part, Values, as_numbers, differing
 from fakelowp.testing.mismatch.products import Product
@@ -91,6 +92,7 @@ def format_of(part: Part, value: ir.Value) -> Format:
     return declared if profile.dtypes == "declared" else profile.storage
 
 
+@ieee_defaults
 def described(found: Array, wanted: Array, format: Format) -> str | None:
     """How two arrays differ in shape or in bits, if they do."""
     if found.shape != wanted.shape:
@@ -100,8 +102,9 @@ def described(found: Array, wanted: Array, format: Format) -> str | None:
     found, wanted = as_numbers(found), as_numbers(wanted)
     if is_float(found.dtype) != is_float(wanted.dtype) or not is_numeric(wanted):
         return f"{wrong.sum():,} of {wrong.size:,} elements differ"
-    summary, worst, *_ = str(compare(found, wanted, format=format)).splitlines()
-    return f"{summary}, {worst.strip().rpartition(', distance')[0]}"
+    pair = Pair(found, wanted, format)
+    worst, *_ = pair.worst(pair.differs)
+    return f"{pair.summary(pair.differs, IN_THEIR_BITS)}, {pair.values_at(worst)}"
 
 
 def numbers_in(values: Iterable[Any]) -> list[Array]:

@@ -89,7 +89,7 @@ def as_python(record: Any) -> str:
         return str(record) if isinstance(record, Format) else repr(record)
     given = (f for f in fields(record) if getattr(record, f.name) != f.default)
     arguments = [
-        f"{f.name}=" * bool(f.kw_only) + as_python(getattr(record, f.name))
+        (f"{f.name}=" if f.kw_only else "") + as_python(getattr(record, f.name))
         for f in sorted(given, key=lambda f: bool(f.kw_only))
     ]
     return f"{type(record).__name__}({', '.join(arguments)})"

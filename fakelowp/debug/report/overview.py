@@ -17,6 +17,7 @@ from fakelowp.debug.report.ranges import Axis, Limits
 _LEFT, _WIDTH = 46, 1054
 _COLUMNS = 350
 _LEVELS, _LEVEL_HEIGHT = 5, 19
+_NARROWEST_FRAMED = 4  # A frame would hide a narrower box.
 _CHARACTER_WIDTH = 6.2
 _ERRORS_HEIGHT, _MAGNITUDES_HEIGHT = 110, 160
 _LEAST_POWER, _GREATEST_POWER = -6, 1  # Of ten, for errors.
@@ -61,7 +62,8 @@ def modules_chart(rows: Sequence[NodeError], blamed: Collection[str]) -> str:
             style = shade(own, any(rows[index].node in blamed for index in members))
             box = f'x="{left}" y="{y}" width="{width:.1f}" height="{_LEVEL_HEIGHT - 1}"'
             tip = f"<title>{text('.'.join(path))}: own error {number(float(own))}</title>"
-            parts.append(f'<rect class="{style}{" framed" * (width > 4)}" {box}>{tip}</rect>')
+            style += " framed" if width > _NARROWEST_FRAMED else ""
+            parts.append(f'<rect class="{style}" {box}>{tip}</rect>')
             fitting = (
                 name
                 for name in (path[-1], path[-1].rpartition(".")[2])

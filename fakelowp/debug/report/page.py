@@ -64,8 +64,8 @@ def _summary(diff: Diff) -> str:
 def _card(rank: int, group: ModuleFinding, rows: Mapping[str, NodeError]) -> str:
     worst = group.findings[0]
     where = worst.op_type if group.pattern else f"({worst.op_type})"
-    where += f", {len(group.findings):,} times" * (len(group.findings) > 1)
-    where += ", in the backward pass" * (group.phase != "forward")
+    where += f", {len(group.findings):,} times" if len(group.findings) > 1 else ""
+    where += ", in the backward pass" if group.phase != "forward" else ""
     lines = [
         f'<h3>{rank}. <span class="cause">{text(group.cause)}</span>'
         f" <code>{text(group.pattern or worst.node)}</code> <small>{text(where)}</small></h3>",

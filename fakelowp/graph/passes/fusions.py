@@ -69,11 +69,11 @@ def _chain_ending_at(
         if operator.name not in choices or unrounded_of(node) != ROUNDS_EVERYWHERE:
             return []
         chain.append(node)
-        node = _private_producer(node)
+        node = _exclusive_producer(node)
     return chain[::-1]
 
 
-def _private_producer(reader: ir.Node) -> ir.Node | None:
+def _exclusive_producer(reader: ir.Node) -> ir.Node | None:
     """The node whose first output is the reader's first input, if it gives nothing else."""
     value = reader.inputs[0] if reader.inputs else None
     producer = None if value is None else value.producer()

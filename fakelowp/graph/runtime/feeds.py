@@ -62,14 +62,13 @@ def _checked(wanted: Input, value: Any) -> Any:
         raise InputTypeError(
             f"input {wanted.name!r} has dtype {x.dtype}, but the model takes {wanted.dtype}"
         )
-    if wanted.shape is not None and (
-        x.ndim != len(wanted.shape)
-        or any(
-            isinstance(n, int) and n != found
-            for n, found in zip(wanted.shape, x.shape, strict=True)
-        )
-    ):
+    if wanted.shape is not None and not _fits(x.shape, wanted.shape):
         raise InputError(
             f"input {wanted.name!r} has shape {x.shape}, but the model takes {wanted.shape}"
         )
     return x
+
+
+def _fits(shape: Sequence[int], declared: Sequence[int | str]) -> bool:
+    pairs = zip(shape, declared, strict=False)
+    return len(shape) == len(declared) and all(isinstance(d, str) or n == d for n, d in pairs)

@@ -20,18 +20,19 @@ from fakelowp.kernels.native.records import ELEMENTS, native_conversion, native_
 
 _Known: TypeAlias = Conversion | None
 
+_CONSTANT = -1  # The root of a value that depends on no input.
 _TABLE_SIZE = 1 << 16
 _TABLES_KEPT = 128
 _FORMULAS_KEPT = 1024
 # Costs count passes of a plain operation.
 _LOOK_UP_COST = 7
-_COSTS = {"mufu": 16, "div": 3, "sqrt": 4, "pow": 4, "look_up": _LOOK_UP_COST} | dict.fromkeys(
-    ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos"], 20
-)
-_COSTS |= dict.fromkeys(["glibc_exp", "mkl_sin", "mkl_cos"], 20)
-_COSTS |= dict.fromkeys(
-    ["tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"], 20
-)
+_TRANSCENDENTALS = (
+    "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "softplus", "erf", "sin", "cos", "tan",
+    "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh",
+    "glibc_exp", "mkl_sin", "mkl_cos",
+)  # fmt: skip
+_COSTS = {"mufu": 16, "div": 3, "sqrt": 4, "pow": 4, "look_up": _LOOK_UP_COST}
+_COSTS |= dict.fromkeys(_TRANSCENDENTALS, 20)
 # Their result is one of their operands, its negative, or zero.
 _KEEP_THE_FORMAT = {"identity", "abs", "relu", "max", "min"}
 
@@ -86,12 +87,12 @@ def _is_idle(to: Conversion, known: _Known) -> bool:
 
 
 def _roots(formula: Formula, known: Sequence[_Known]) -> list[int | None]:
-    """For each value, the earliest 16-bit value that it depends on alone. Constants have -1."""
+    """For each value, the earliest 16-bit value that it depends on alone, if there is one."""
     roots: list[int | None] = []
     for number, (opcode, _, operands) in enumerate(formula.instructions):
-        sources = {roots[i] for i in operands} - {-1}
+        sources = {roots[i] for i in operands} - {_CONSTANT}
         if opcode not in ("load", "reduce") and len(sources) <= 1 and None not in sources:
-            roots.append(sources.pop() if sources else -1)
+            roots.append(sources.pop() if sources else _CONSTANT)
         else:
             rounded = known[number]
             roots.append(number if rounded and rounded.format in HALF_DTYPE_OF else None)
@@ -113,10 +114,8 @@ def _cost(formula: Formula) -> int:
 
 @lru_cache(maxsize=_TABLES_KEPT)
 def _table(function: Formula, key: np.dtype[Any], instruction_set: str) -> Floats:
-    keys, table = (
-        np.arange(_TABLE_SIZE, dtype=np.uint16).view(key),
-        np.empty(_TABLE_SIZE, np.float32),
-    )
+    keys = np.arange(_TABLE_SIZE, dtype=np.uint16).view(key)
+    table = np.empty(_TABLE_SIZE, np.float32)
     views = [
         [_native.View(slot, 0, x.itemsize, ELEMENTS[x.dtype], x.shape, [1])]
         for slot, x in enumerate((keys, table))
@@ -135,7 +134,7 @@ def _with_tables(formula: Formula, inputs: Sequence[_Known]) -> Formula:
         leaving.update(i for i in instruction.operands if roots[i] != roots[number])
     for number in leaving:
         root = roots[number]
-        if root is None or root in (-1, number) or (rounded := known[root]) is None:
+        if root is None or root in (_CONSTANT, number) or (rounded := known[root]) is None:
             continue
         function = _function_of(formula, root, number)
         if _cost(function) > _LOOK_UP_COST:

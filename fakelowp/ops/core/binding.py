@@ -179,9 +179,8 @@ class Binding:
         if first_float is None or operator.types_outputs:
             return results
         for i, y in enumerate(results):
-            like = (
-                dict(enumerate(inputs)).get(self._typed_like[i]) if i in self._typed_like else None
-            )
+            source = self._typed_like.get(i, len(inputs))
+            like = inputs[source] if source < len(inputs) else None
             dtype = first_float if like is None else like.dtype
             if y.dtype == np.float32 != dtype and i not in operator.float32_outputs:
                 results[i] = self.ctx.as_result(y, dtype)

@@ -21,7 +21,9 @@ from fakelowp.arithmetic.formats import (
 from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.ops.api.arrays import to_numpy
 
+IN_THEIR_BITS = "in their bits"
 _WORST_SHOWN = 5
+_FLOAT64 = np.finfo(np.float64)
 _SPREAD = {
     "0 (sign of zero)": 0,
     "≤1": 1,
@@ -103,7 +105,7 @@ def compare(
     pair = Pair(actual, expected, format)
     if max_ulp:
         return pair.judge(pair.distances > max_ulp, f"by more than {max_ulp:g} ulp")
-    return pair.judge(pair.differs, "in their bits")
+    return pair.judge(pair.differs, IN_THEIR_BITS)
 
 
 def bits_differ(a: Array, b: Array) -> Array:
@@ -143,43 +145,54 @@ class Pair:
     def _distances(self, a: Array, b: Array) -> Array:
         if not self.floats:
             return np.asarray(np.abs(a.astype(object) - b.astype(object)).astype(np.float64))
-        (binade_a, steps_a) = _position(a, self.format)
-        (binade_b, steps_b) = _position(b, self.format)
+        binade_a, steps_a = _position(a, self.format)
+        binade_b, steps_b = _position(b, self.format)
         distances = np.abs((binade_a - binade_b) + (steps_a - steps_b))
         return np.where(np.isfinite(a) & np.isfinite(b), distances, np.inf)
 
     def judge(self, wrong: Array, how: str) -> Comparison:
         count, size, largest = int(wrong.sum()), wrong.size, float(self.distances.max(initial=0))
-        unit = f" ulp of {self.format or 'float64'}" if self.floats else ""
-        lines = [
-            f"{count:,} of {size:,} elements differ {how};"
-            f" the largest distance is {largest:g}{unit}"
-        ]
+        lines = [self.summary(wrong, how)]
         if count:
-            positions = np.flatnonzero(wrong)
-            worst = positions[np.argsort(-self.distances[positions], kind="stable")[:_WORST_SHOWN]]
             limits = list(_SPREAD.values())
-            buckets = np.bincount(np.searchsorted(limits, self.distances[positions]))
+            buckets = np.bincount(np.searchsorted(limits, self.distances[wrong]))
             spread = (f"{label}: {n:,}" for label, n in zip(_SPREAD, buckets, strict=False) if n)
-            lines += [*map(self._describe, worst), f"  distances: {', '.join(spread)}"]
+            lines += [f"  {self.values_with_distance(position)}" for position in self.worst(wrong)]
+            lines.append(f"  distances: {', '.join(spread)}")
         elif size and self.floats and np.isnan(self.expected).all():
             lines.append("  every element is NaN on both sides, which proves nothing")
         max_ulp = int(largest) if largest.is_integer() else largest
         return Comparison(count, size, max_ulp, "\n".join(lines), count_numbers(self.expected) > 0)
 
-    def _describe(self, position: int) -> str:
+    def summary(self, wrong: Array, how: str) -> str:
+        unit = f" ulp of {self.format or 'float64'}" if self.floats else ""
+        return (
+            f"{wrong.sum():,} of {wrong.size:,} elements differ {how};"
+            f" the largest distance is {self.distances.max(initial=0):g}{unit}"
+        )
+
+    def worst(self, wrong: Array) -> list[int]:
+        """The positions of the first few `wrong` elements, the most distant first."""
+        positions = np.flatnonzero(wrong)
+        order = np.argsort(-self.distances[positions], kind="stable")
+        return list(positions[order[:_WORST_SHOWN]])
+
+    def values_at(self, position: int) -> str:
         index = [int(i) for i in np.unravel_index(position, self.shape)]
         actual, expected = (
             _with_bits(x[position], self.format) if self.floats else x[position]
             for x in (self.actual, self.expected)
         )
-        distance = self.distances[position]
-        return f"  at {index}: actual {actual}, expected {expected}, distance {distance:g}"
+        return f"at {index}: actual {actual}, expected {expected}"
+
+    def values_with_distance(self, position: int) -> str:
+        return f"{self.values_at(position)}, distance {self.distances[position]:g}"
 
 
 def _position(x: Array, format: Format | None) -> tuple[Array, Array]:
     """Counts x's steps from zero as a sum of two parts, since float64 cannot count its own."""
-    mantissa_bits, lowest = (format.mantissa_bits, format.min_exponent) if format else (52, -1022)
+    mantissa_bits = format.mantissa_bits if format else _FLOAT64.nmant
+    lowest = format.min_exponent if format else _FLOAT64.minexp
     exponent = np.where(x == 0, lowest, np.maximum(np.frexp(x)[1] - 1, lowest))
     binades = np.copysign(np.ldexp(exponent - lowest + 0.0, mantissa_bits), x)
     return binades, np.ldexp(x, mantissa_bits - exponent)

@@ -38,7 +38,7 @@ from fakelowp.testing.verify.trials import (
     check_comparable,
     comparison_format,
     difference,
-    plans,
+    makes_plans,
 )
 
 TOO_LARGE = (
@@ -196,7 +196,7 @@ class Golden:
                 backend=backend,
                 keep_fp32=self.settings.get("keep_fp32", ()),
             )
-        for when in NATIVE_RUNS if plans(backend) else [""]:
+        for when in NATIVE_RUNS if makes_plans(backend) else [""]:
             with recording_decisions() as decisions:
                 results = session.run(
                     list(self.outputs), {name: x.copy() for name, x in self.inputs.items()}

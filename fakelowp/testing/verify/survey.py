@@ -27,7 +27,7 @@ from fakelowp.testing.generate.shrinking import Tensors
 from fakelowp.testing.generate.simplifying import with_fewest_nodes
 from fakelowp.testing.verify.checker import Checker, fails_like
 from fakelowp.testing.verify.retyping import DECLARED_DTYPES, FLOAT32, has_dtype, retyped, stressing
-from fakelowp.testing.verify.trials import Outcome, Trial, plans
+from fakelowp.testing.verify.trials import Outcome, Trial, makes_plans
 
 _MATMUL_WEIGHT = 5
 _REDRAWS = 4
@@ -47,7 +47,7 @@ RAISED_ON_ODD_SHAPE = Outcome(
 _EARLIER_RUNS = "after earlier runs of the same compiled model, on other feeds"
 
 
-class Finding(NamedTuple):
+class FailingCase(NamedTuple):
     """A failing case, cut down to the nodes that it takes."""
 
     case: Case
@@ -62,7 +62,7 @@ class Finding(NamedTuple):
 
 class Survey(NamedTuple):
     outcomes: list[Outcome]
-    findings: list[Finding]
+    findings: list[FailingCase]
 
 
 class _Drawn(NamedTuple):
@@ -105,7 +105,7 @@ class Surveyor:
 
     def survey(self, name: str) -> Survey:
         outcomes: list[Outcome] = []
-        findings: list[Finding] = []
+        findings: list[FailingCase] = []
         count = self.examples and self.examples * (_MATMUL_WEIGHT if name == "MatMul" else 1)
         for dtype in filter(partial(self._supports, name), self.dtypes):
             for drawn in islice(self._plan(name, dtype), count):
@@ -137,15 +137,15 @@ class Surveyor:
         outcome = self.checker.run(trial, case.feeds)
         if reruns and outcome.status != "failed":
             # Each of the native backend's trials is several runs already.
-            for feeds in islice(
-                _other_feeds(case.feeds), 1 if plans(self.checker.backend) else None
-            ):
+            count = 1 if makes_plans(self.checker.backend) else None
+            for feeds in islice(_other_feeds(case.feeds), count):
                 if (later := self.checker.run(trial, feeds)).status == "failed":
-                    return later._replace(explanation=f"{_EARLIER_RUNS}: {later.explanation}")
+                    explanation = f"{_EARLIER_RUNS}: {later.explanation}"
+                    return later._replace(explanation=explanation, after_other_runs=True)
         return outcome
 
-    def _finding(self, name: str, drawn: _Drawn, outcome: Outcome) -> Finding:
-        case, reruns = drawn.case, outcome.explanation.startswith(_EARLIER_RUNS)
+    def _finding(self, name: str, drawn: _Drawn, outcome: Outcome) -> FailingCase:
+        case, reruns = drawn.case, outcome.after_other_runs
         for feeds in _other_feeds(case.feeds) if reruns else ():
             # The other feeds may fail by their values alone.
             other = replace(case, tensors={**case.tensors, **feeds})
@@ -154,7 +154,7 @@ class Surveyor:
                 break
         fails = fails_like(outcome, partial(self.run, reruns=reruns))
         case = with_fewest_nodes(case, fails, self._expected)
-        return Finding(case, outcome, reruns, name)
+        return FailingCase(case, outcome, reruns, name)
 
     def _source(self, dtype: np.dtype[Any], *names: str) -> CaseSource:
         checker = self.checker

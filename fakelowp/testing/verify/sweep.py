@@ -13,7 +13,7 @@ from fakelowp.testing.generate.shrinking import shrink
 from fakelowp.testing.generate.simplifying import plainest
 from fakelowp.testing.verify.checker import describe_failure, fails_like
 from fakelowp.testing.verify.replay import ReplayLine
-from fakelowp.testing.verify.survey import RAISED_ON_ODD_SHAPE, Finding, Survey, Surveyor
+from fakelowp.testing.verify.survey import RAISED_ON_ODD_SHAPE, FailingCase, Survey, Surveyor
 from fakelowp.testing.verify.verdicts import Row, Verification, overall_status
 
 
@@ -85,7 +85,7 @@ def _unchecked(surveyor: Surveyor, surveys: dict[str, Survey]) -> list[str]:
     return notes
 
 
-def _shrunk(surveyor: Surveyor, finding: Finding) -> Case:
+def _shrunk(surveyor: Surveyor, finding: FailingCase) -> Case:
     fails = fails_like(finding.outcome, partial(surveyor.run, reruns=finding.reruns))
     case = plainest(finding.case, fails)
     tensors = shrink(case.tensors, case.axes, lambda tensors: fails(replace(case, tensors=tensors)))

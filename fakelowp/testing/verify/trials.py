@@ -65,6 +65,8 @@ class Outcome(NamedTuple):
     # Only values differ: no exception, and the right shapes and dtypes.
     numerical: bool = False
     error: BackendError | None = None
+    # It came only after the same compiled model had run on other feeds.
+    after_other_runs: bool = False
 
 
 class Trial:
@@ -144,10 +146,8 @@ class Trial:
     def part(self, region: Region) -> "Trial":
         """The trial of one offloaded node. A whole model keeps its state from earlier runs."""
         graph, target = self.model.graph, self.target_of(region.nodes[0])
-        if not target or (region.feeds, region.outputs) == (
-            list(graph.inputs),
-            list(graph.outputs),
-        ):
+        is_whole = region.feeds == list(graph.inputs) and region.outputs == list(graph.outputs)
+        if not target or is_whole:
             return self
         model = region.to_model(self.model.opset_imports)
         return Trial(model, target.profile, target.backend, self._reference_backend)
@@ -211,14 +211,11 @@ class Trial:
         format = comparison_format(self.targets[0].profile)
         for when, actual in runs:
             for index, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
-                if problem := difference(
-                    found, wanted, format, self.approximate, bounds[index] if bounds else None
-                ):
-                    return Outcome(
-                        "failed",
-                        f"output {names[index]!r}{when}: {problem}",
-                        numerical=_layout(found) == _layout(wanted),
-                    )
+                bound = bounds[index] if bounds else None
+                if problem := difference(found, wanted, format, self.approximate, bound):
+                    explanation = f"output {names[index]!r}{when}: {problem}"
+                    only_values = _layout(found) == _layout(wanted)
+                    return Outcome("failed", explanation, numerical=only_values)
         if bounds and (count := _beyond_judging(runs[-1][1], expected, bounds)):
             why = f"the bits of {count:,} elements differ, and their bounds are too wide to judge"
             return Outcome("inconclusive", why, numerical=True)
@@ -236,7 +233,7 @@ class Trial:
             """So that a backend which writes to its feeds cannot spoil the case."""
             return {name: x.copy() for name, x in feeds.items()}
 
-        is_planned = any(plans(target.backend) for target in self.targets)
+        is_planned = any(makes_plans(target.backend) for target in self.targets)
         if is_planned and self._program:
             # Only a plan that was made on other values shows whether it has kept any of them.
             yield " after other inputs", self._program(copies())
@@ -264,7 +261,7 @@ def _beyond_judging(
     )
 
 
-def plans(backend: Backend) -> bool:
+def makes_plans(backend: Backend) -> bool:
     return backend == get_backend("native")
 
 
@@ -313,8 +310,7 @@ def difference(
 @ieee_defaults
 def _roughly(found: Array, wanted: Array) -> Comparison:
     pair = Pair(found, wanted, None)
-    limit = FLOAT32_TOLERANCE * np.abs(pair.expected).max(
-        initial=1, where=np.isfinite(pair.expected)
-    )
+    largest = np.abs(pair.expected).max(initial=1, where=np.isfinite(pair.expected))
+    limit = FLOAT32_TOLERANCE * largest
     close = np.abs(pair.actual - pair.expected) <= limit
     return pair.judge(pair.differs & ~close, f"by more than {limit:.3g}")

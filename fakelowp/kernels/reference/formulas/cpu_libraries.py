@@ -23,7 +23,7 @@ _EXP2_CUBIC = 0.6931471806916203, 0.2402284522445722, 0.05550361559341535
 
 
 def glibc_exp(x: Array) -> Array:
-    x = np.clip(x, -200, 200)
+    x = np.clip(x, -elementary.EXP_LIMIT, elementary.EXP_LIMIT)
     steps = np.rint(x * _STEPS_PER_UNIT)
     r = (x * _STEPS_PER_UNIT_HIGH - steps + x * _STEPS_PER_UNIT_LOW) / _STEPS
     exponent, index = np.divmod(np.nan_to_num(steps).astype(np.int32), _STEPS)

@@ -12,6 +12,7 @@ from fakelowp._types import Array
 
 _LN2 = 0.6931471805599453
 _LOG2_E = 1.4426950408889634
+EXP_LIMIT = 200  # Beyond it, e^x is 0 or infinite in float32, but still finite in float64.
 _TAN_EIGHTH_PI = 0.41421356237309503
 
 _EXPM1_OVER_X = [1 / factorial(n) for n in range(1, 11)]
@@ -44,7 +45,7 @@ def _polynomial(x: Array, ascending: Sequence[float]) -> Array:
 
 def _split_exp(x: Array) -> tuple[Array, Array]:
     """(scale, excess), with e^x = scale * (1 + excess) and scale a power of two."""
-    x = np.clip(x, -200, 200)
+    x = np.clip(x, -EXP_LIMIT, EXP_LIMIT)
     n = np.rint(x * _LOG2_E)
     r = x - n * _LN2
     return np.ldexp(1.0, np.nan_to_num(n).astype(np.int32)), r * _polynomial(r, _EXPM1_OVER_X)

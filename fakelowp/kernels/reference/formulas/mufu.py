@@ -13,6 +13,7 @@ from fakelowp._types import Array, Floats
 from fakelowp.arithmetic.devices.mufu.table import QUADRATICS, MufuFunction, MufuOp
 
 _MANTISSA_BITS = 23
+_EXPONENT_MASK, _EXPONENT_BIAS = 0xFF, 127
 _ONE = 1 << _MANTISSA_BITS
 _SQUARER_BITS = 17
 _SMALLEST_NORMAL = 2.0**-126
@@ -54,7 +55,7 @@ def _pack(total: Array, exponent: Array | int) -> Array:
 def _fields(x: Array) -> tuple[Array, Array]:
     """e and m, where |x| = 2**e · (1 + m / 2**23)."""
     bits = x.astype(np.float32).view(np.uint32).astype(np.int64)
-    return (bits >> _MANTISSA_BITS & 0xFF) - 127, bits % _ONE
+    return (bits >> _MANTISSA_BITS & _EXPONENT_MASK) - _EXPONENT_BIAS, bits % _ONE
 
 
 def _ex2(rows: Array, x: Array) -> Array:

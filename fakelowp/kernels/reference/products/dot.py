@@ -36,9 +36,8 @@ def dot(
         return sums
     if c is not None:
         sums[...] = c
-    if (
-        isinstance(b, Gathered) and a.ndim < b.ndim and not scales
-    ):  # One image at a time, to spare memory.
+    if isinstance(b, Gathered) and a.ndim < b.ndim and not scales:
+        # One image at a time, to spare memory.
         for item, data in enumerate(b.data):
             start = None if c is None else sums[item]
             sums[item] = dot(a, b._replace(data=data), start, unit, read, write, order=order)
