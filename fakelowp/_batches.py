@@ -39,6 +39,6 @@ def each(
 
 
 def is_module(model: object) -> bool:
-    """Without importing PyTorch."""
+    """Whether it is a `torch.nn.Module`. This does not import PyTorch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(model, torch.nn.Module)

@@ -66,12 +66,12 @@ class Format:
 
     @property
     def min_exponent(self) -> int:
-        """That of the smallest normal value."""
+        """The exponent of the smallest normal value."""
         return 1 - self.bias
 
     @property
     def max_exponent(self) -> int:
-        """That of the largest value."""
+        """The exponent of the largest value."""
         return (1 << self.exponent_bits) - 1 - (self.specials == "ieee") - self.bias
 
     @property

@@ -31,7 +31,7 @@ _DEEPEST_STEP = 64
 
 
 def checked_steps(given: object) -> tuple[str, ...]:
-    """From a list of lines, or from one text."""
+    """A formula's lines, from a list of them or from one text."""
     lines = given.splitlines() if isinstance(given, str) else given
     if not isinstance(lines, list | tuple) or not all(isinstance(line, str) for line in lines):
         raise TypeError(f"steps must be a list of texts, not {given!r}")

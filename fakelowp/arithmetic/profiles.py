@@ -355,7 +355,7 @@ class Profile:
 
     @property
     def stores_stochastically(self) -> bool:
-        """In any node."""
+        """Whether any node's results are rounded stochastically."""
         modes = self.store_rounding, *(rule.store_rounding for rule in self.rules)
         return "stochastic" in (str(mode).lower() for mode in modes)
 

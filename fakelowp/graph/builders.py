@@ -209,7 +209,7 @@ class Recorder:
         return inner
 
     def drop_metadata(self, value: Symbol, key: str) -> None:
-        """From the node whose first result is `value`."""
+        """Removes the key from the node whose first result is `value`."""
         node = self._producers[value.name]
         helper.set_metadata_props(
             node, {e.key: e.value for e in node.metadata_props if e.key != key}

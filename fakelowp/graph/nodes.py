@@ -164,7 +164,7 @@ def leaves_draws_open(node: ir.Node) -> bool:
 
 
 def dtype_of(value: ir.Value) -> np.dtype[Any] | None:
-    """None if it is unknown, or the value is no tensor."""
+    """The value's dtype; None if that is unknown, or the value is no tensor."""
     if value.const_value is not None:
         return value.const_value.dtype.numpy()
     is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED

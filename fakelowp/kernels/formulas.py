@@ -96,7 +96,7 @@ class Formula(NamedTuple):
 
 
 def constant_bits(number: float) -> int:
-    """As bits, -0 is not equal to +0, and NaN is equal to itself."""
+    """The float32's bits. As such, -0 is not equal to +0, and NaN is equal to itself."""
     bits: int = struct.unpack("I", np.float32(number).tobytes())[0]
     return bits
 

@@ -71,7 +71,7 @@ def as_array(x: torch.Tensor) -> Array:
 
 
 def as_tensor(x: Array) -> torch.Tensor:
-    """To copy from: it shares the array's memory where it can."""
+    """A tensor to copy from, which shares the array's memory where it can."""
     if not x.flags.writeable or min(x.strides, default=0) < 0:
         x = x.copy()
     if x.dtype.kind == "c":

@@ -74,7 +74,7 @@ class Numerics(NamedTuple):
         return conversion(format, saturate, self.store_rounding, self.store_flush)
 
     def in_float32(self) -> "Numerics":
-        """For a step inside a kernel, which neither loads nor stores."""
+        """The numerics of a step inside a kernel, which neither loads nor stores."""
         return self._replace(load=TO_FP32, storage=TO_FP32)
 
 

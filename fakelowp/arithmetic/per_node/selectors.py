@@ -337,7 +337,7 @@ def get_select(selector: SelectLike) -> Select:
 
 
 def get_selects(selectors: Selectors) -> list[Select]:
-    """For arguments that take one selector or several."""
+    """The Selects for an argument that takes one selector or several."""
     several = [selectors] if isinstance(selectors, str | Select) else selectors
     selects = [get_select(selector) for selector in several]
     for select in selects:

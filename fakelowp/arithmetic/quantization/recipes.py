@@ -67,7 +67,7 @@ class Recipe:
 
     @property
     def has_state(self) -> bool:
-        """In its own product."""
+        """Whether its own product, without those of the gradients, needs a training state."""
         return self.weights.has_state or bool(self.activations and self.activations.has_state)
 
     def in_phase(self, phase: Phase) -> "Recipe | None":

@@ -56,7 +56,7 @@ def histogram_of(sample: Array, largest: float) -> Histogram:
 
 
 def summed(histograms: Iterable[Histogram]) -> Histogram:
-    """Of several results, or several batches."""
+    """One histogram for several results, or several batches."""
     parts = list(histograms)
     lowest = min((part.lowest for part in parts if part.counts), default=0)
     aligned = ((0,) * (part.lowest - lowest) + part.counts for part in parts if part.counts)

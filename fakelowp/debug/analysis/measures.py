@@ -49,7 +49,7 @@ def as_floats(x: Array) -> Array:
 
 
 def largest_magnitude(x: Array) -> float:
-    """Of the finite values."""
+    """The largest magnitude among the finite values."""
     if x.dtype == np.float32 and x.flags.c_contiguous:
         return native.distance(x, x)[1]
     top = max(float(x.max(initial=0)), -float(x.min(initial=0)))

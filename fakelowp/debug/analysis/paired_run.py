@@ -105,7 +105,7 @@ class PairedRun:
 
     @property
     def doubts_about_profile(self) -> list[str]:
-        """Where it may answer another question than the user's."""
+        """Remarks on where the profile may answer another question than the user's."""
         asked = self.settings.profile
         if self.profile.dtypes != "declared" or self.same_arithmetic:
             return []

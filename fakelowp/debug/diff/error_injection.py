@@ -48,13 +48,13 @@ class ErrorInjector:
         self.runs = 0
 
     def effect(self, suspects: Sequence[Suspect]) -> float:
-        """As a multiple of the tolerance."""
+        """The outputs' error with these suspects' harm put in, as a multiple of the tolerance."""
         if (key := tuple(suspects)) not in self._effects:
             self._effects[key] = self._effect(suspects)
         return self._effects[key]
 
     def excess_keeping(self, kept: Collection[Stage]) -> float:
-        """Of the run under test, with these stages in float32."""
+        """The excess of the run under test, with these stages in float32."""
 
         def execute(stage: Stage, values: Values) -> Values:
             return (stage.kept if stage in kept else stage.tested).execute(values)

@@ -204,7 +204,7 @@ class _Ranker:
         return culprit
 
     def _guess(self) -> Culprit:
-        """No error does harm alone, but together they do."""
+        """The likeliest culprit, where no error does harm alone but together they do."""
         rows = self._survey.nodes
         broken = next((row for row in rows if row.accumulated == math.inf), None)
         if broken and broken.format and 2 * broken.largest > broken.format.max:

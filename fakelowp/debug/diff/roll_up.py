@@ -73,7 +73,7 @@ class ModuleFinding:
 
 
 def rolled_up(findings: Iterable["Finding"]) -> list[ModuleFinding]:
-    """In the order of each group's first finding."""
+    """The findings in groups, in the order of each group's first finding."""
     groups: dict[Any, list[Finding]] = defaultdict(list)
     for position, finding in enumerate(findings):
         parts = tuple("*" if part.isdecimal() else part for part in finding.module.split("."))

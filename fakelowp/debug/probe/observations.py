@@ -99,7 +99,7 @@ class Observer(NamedTuple):
     def dots(
         self, probes: Probes, strictness: Strictness = "ordinary", length: int = 0
     ) -> Observation:
-        """With a `length`, zeros follow each probe up to that."""
+        """Observes each probe's dot product. With a `length`, zeros follow each up to that."""
         a, b, c = probes = probes if self.takes_c else probes.without_c()
         length = length or a.shape[1]
         found = self._diagonals(probes, np.arange(a.shape[1]), length)

@@ -21,7 +21,7 @@ _OCTAVES_DRAWN = 6, 12
 
 
 def drawn_shapes(rng: np.random.Generator) -> list[Shape]:
-    """They vary both axes at once, which the survey does not."""
+    """Random shapes that vary both axes at once, which the survey does not."""
     rows = np.geomspace(USUAL_SIZES[0], USUAL_SIZES[-1], _SHAPES_DRAWN).round().astype(int)
     lengths = np.exp2(rng.uniform(*_OCTAVES_DRAWN, _SHAPES_DRAWN)).astype(int)
     return list(map(Shape, rows.tolist(), lengths.tolist(), rng.permutation(rows).tolist()))

@@ -57,7 +57,7 @@ def record_host_nodes(model: ir.Model, reasons: Mapping[ir.Node, str]) -> None:
 
 
 def stored_host_reasons(model: ir.Model) -> dict[str, str] | None:
-    """By node name; None unless the model was offloaded."""
+    """Each host node's reason, by its name; None unless the model was offloaded."""
     text = model.metadata_props.get(HOST_NODES)
     if text is None:
         return {} if any(map(stored_for, model.graph)) else None

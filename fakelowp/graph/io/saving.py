@@ -19,7 +19,7 @@ _Message = TypeVar("_Message", bound=Message)
 
 
 def serialized(model: onnx.ModelProto) -> bytes | None:
-    """None if the model is too large for one file."""
+    """The model's bytes; None if it is too large for one file."""
     if sum(map(_size, model.graph.initializer)) > limits.MAX_FILE_BYTES:
         return None  # Protobuf would take seconds and gigabytes to find that out.
     try:

@@ -48,7 +48,7 @@ def find_fusions(profiles: Mapping[ir.Node, Profile]) -> dict[ir.Node, Fused]:
 
 
 def as_fused_node(node: ir.Node) -> FusedNode:
-    """As it is known before any run."""
+    """The node as a fusion sees it before any run: only its constant inputs have values."""
     operator = operator_of(node)
     assert operator is not None
     inputs = [

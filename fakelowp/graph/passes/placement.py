@@ -106,7 +106,7 @@ class Placement:
 
     @property
     def all_targets(self) -> Targets:
-        """With the nodes in `bodies`."""
+        """The targets of the main graph's nodes, and of those in `bodies`."""
         parts = self.targets, *self.bodies.values()
         return {node: target for part in parts for node, target in part.items()}
 

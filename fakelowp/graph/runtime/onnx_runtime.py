@@ -41,7 +41,7 @@ def open_session(
 
 @cache
 def has_opset(opset: int) -> bool:
-    """It lags behind ONNX, and has no public way to say how far."""
+    """Whether onnxruntime has the opset. It lags behind ONNX, and has no public way to ask."""
     header = f'<ir_version: 10, opset_import: ["": {opset}]>'
     model = onnx.parser.parse_model(f"{header} g (float x) => (float y) {{ y = Neg(x) }}")
     try:

@@ -127,7 +127,7 @@ def _owner(x: Any) -> Any:
 
 
 def frozen(constant: Any) -> Any:
-    """It serves every later run, so a caller must get a copy."""
+    """Makes a constant read-only: it serves every later run, so a caller must get a copy."""
     if isinstance(constant, np.ndarray):
         constant.flags.writeable = False
     return constant

@@ -115,7 +115,7 @@ class Traced:
         return list(map(traced, result)) if isinstance(result, list) else traced(result)
 
     def reshaped_view(self, shape: Sequence[int]) -> "Traced | None":
-        """None if it would take a copy."""
+        """A view in that shape; None if it would take a copy."""
         try:
             view: Traced = self.viewed(lambda x: x.reshape(shape, copy=False))
         except ValueError:

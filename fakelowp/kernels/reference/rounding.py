@@ -38,7 +38,7 @@ def round(
 
 
 def convert(x: Array, to: Conversion) -> Floats:
-    """Without a copy where float32 stays float32."""
+    """`round`, but without a copy where float32 stays float32."""
     return np.asarray(x, np.float32) if to == TO_FP32 else round(np.asarray(x), to)
 
 

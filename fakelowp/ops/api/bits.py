@@ -168,7 +168,7 @@ def _encode_exactly(x: ArrayLike, encoding: IntFormat | Scale) -> Array:
 
 
 def _checked_codes(bits: ArrayLike, encoding: Encoding) -> Array:
-    """As int64."""
+    """The codes as int64, if they fit the encoding."""
     codes, width = to_numpy(bits, "bits"), width_of(encoding)
     is_empty_list = codes.size == 0 and not (isinstance(bits, np.ndarray) or is_tensor(bits))
     if codes.dtype.kind not in "iu" and not is_empty_list:

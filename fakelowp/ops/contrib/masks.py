@@ -17,7 +17,7 @@ Scores = tuple[int, int, int, int]  # Batch, heads, queries and keys.
 
 
 def _is_kept(mask: Array, scores: Scores, seen: int) -> Array:
-    """With four axes, which broadcast to the scores'."""
+    """Marks the scores that the mask keeps, with four axes that broadcast to theirs."""
     batch, _, queries, keys = scores
     if mask.dtype.kind not in "iu":
         raise TypeError(f"the mask must be integers, not {mask.dtype}")

@@ -34,7 +34,7 @@ def early_layer_normalization(
     stash_type: Literal[1] = 1,
     outputs: int = 1,
 ) -> tuple[Array, ...]:
-    """Before ONNX had it. The result has the scale's dtype."""
+    """onnxruntime's layer norm from before ONNX had one. The result has the scale's dtype."""
     return run_step(
         ctx, "LayerNormalization", x, scale, bias, axis=axis, epsilon=epsilon, outputs=outputs
     )

@@ -160,7 +160,7 @@ def quantized_embed_layer_normalization(
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
-    """Along the last axis. The first is in the low bits."""
+    """The codes packed along the last axis, of which the first is in the low bits."""
     fields = packed[..., None] >> np.arange(0, _BYTE, bits, dtype=np.uint8) & (1 << bits) - 1
     return np.asarray(fields.reshape(*packed.shape[:-1], packed.shape[-1] * _BYTE // bits))
 

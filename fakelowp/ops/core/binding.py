@@ -124,7 +124,7 @@ class Binding:
         self._typed_like = {} if numerics.results == "stored" else operator.typed_like
 
     def treatment(self, position: int) -> tuple[Any, ...]:
-        """Where this is equal, so is what `constant` makes of a value."""
+        """A key for sharing prepared constants: where it is equal, so is what `constant` gives."""
         attributes = repr(self._attributes) if self._operator.as_matrix else None
         return self._operator.name, position, self.ctx.numerics, self._unrounded, attributes
 

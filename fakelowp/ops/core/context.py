@@ -145,7 +145,7 @@ class Context(NamedTuple):
         return self.kernels.evaluate(converting(to), [self.operand(a, 0)], [dtype])[0]
 
     def operand(self, x: Array, side: int) -> Array:
-        """In a dtype that the product takes; it does the rounding."""
+        """`x` in a dtype that the product takes. The product does the rounding."""
         return x if x.dtype in HALF_DTYPES else self.widen(x, self.numerics.operands[side])
 
     def starting(self, x: Term) -> Floats:

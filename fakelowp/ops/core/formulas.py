@@ -164,7 +164,7 @@ class Term:
         return self._derived("fma", to, self, self._term(factor), self._term(addend))
 
     def divided_by(self, divisor: Operand) -> "Term":
-        """As the profile divides; `/` is always exact."""
+        """The quotient as the profile divides; `/` is always exact."""
         if self.ctx.numerics.divide == "exact":
             return self / divisor
         return self * self._term(divisor).apply("reciprocal")
@@ -210,7 +210,7 @@ class Term:
         return self.sum(axes) if op == "sum" else self._reduced(Fold(op), self._sorted(axes))
 
     def sum(self, axes: Sequence[int], order: Order | None = None) -> "Term":
-        """In the given order, or else in the profile's."""
+        """The sum along `axes`, in the given order or else in the profile's."""
         fold = Fold("sum", order or self.numerics_of_sum(axes).sums)
         if chain_length(fold.order) is None:
             return self._along_rows(fold, self._sorted(axes))

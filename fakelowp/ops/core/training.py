@@ -152,7 +152,7 @@ def next_key(node: NodeLabels, seed: float | None) -> int:
 
 
 def next_seed(node: NodeLabels) -> int:
-    """For one stochastic rounding of an array."""
+    """The seed for one stochastic rounding of an array."""
     state, is_pytorch, *_ = current_run()
     return _hashed(f"{state.seed}/{state.step}/{state._numbered('' if is_pytorch else node.name)}")
 

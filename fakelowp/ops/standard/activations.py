@@ -159,7 +159,7 @@ def hardmax(ctx: Context, x: Array, *, axis: int = -1) -> Array:
 def _on_trailing_axes(
     name: str, newest: Callable[..., Array], ctx: Context, x: Array, *, axis: int = 1
 ) -> Array:
-    """Before opset 13, all the axes from `axis` on were one."""
+    """The operator as it was before opset 13, with all the axes from `axis` on as one."""
     first = trailing_axes(x, axis).start
     rows = x.reshape(*x.shape[:first], math.prod(x.shape[first:]))
     y: Array = NotImplemented

@@ -55,7 +55,7 @@ _ALL_PHASES, _SOME_PHASES = 2.0**-9, 2.0**-4 + 2.0**-6
 
 
 def _rounding_error(x: Array, to: Conversion, flushes: bool = False) -> Array:
-    """For magnitudes up to `x`."""
+    """A bound on the error of rounding magnitudes up to `x`."""
     format, is_nearest = to.format, to.rounding.startswith("nearest")
     least = format.smallest_normal if flushes or to.flush != "none" else format.smallest_subnormal
     error = np.maximum(x * format.eps / (2 if is_nearest else 1), least * (x > 0))
@@ -177,7 +177,7 @@ def attention(precision: Precision, *inputs: Any, **attributes: Any) -> Interval
 
 
 def _with_heads(x: Array, batch: tuple[int, ...]) -> Array:
-    """As [batch, heads, rows, columns]."""
+    """`x` as [batch, heads, rows, columns]."""
     last = (1, 1, 1, *x.shape)[-3:]
     return np.broadcast_to(x, (*batch, *last)).reshape(math.prod(batch), *last)
 

@@ -25,7 +25,7 @@ _GEOMETRY = "kernel_shape", "strides", "dilations", "pads", "auto_pad", "ceil_mo
 
 
 def _rows(x: Array, axes: Sequence[int]) -> Array:
-    """With these axes as one, which is the last."""
+    """`x` with these axes joined into one, which is the last."""
     axes = sorted(normalize_axis_tuple(tuple(axes), x.ndim))
     moved = np.moveaxis(x, axes, range(-len(axes), 0))
     return moved.reshape(*moved.shape[: x.ndim - len(axes)], math.prod(x.shape[i] for i in axes))

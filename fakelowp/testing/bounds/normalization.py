@@ -88,7 +88,7 @@ def _moments(precision: Precision, rows: Array) -> tuple[Array, Array, Interval]
 
 
 def standardized(precision: Precision, rows: Array, eps: float, centres: bool) -> Normalized:
-    """Along the last axis of values that have been read."""
+    """Bounds the standardisation along the last axis of values that have been read."""
     roundoff = precision.roundoff
     if centres:
         mean, mean_error, variance = _moments(precision, rows)
@@ -110,7 +110,7 @@ def standardized(precision: Precision, rows: Array, eps: float, centres: bool) -
 
 
 def affine(precision: Precision, y: Interval, weight: Array | None, bias: Array | None) -> Interval:
-    """With parameters that have been read, and that broadcast."""
+    """Bounds y * weight + bias, for parameters that have been read and that broadcast."""
     roundoff = precision.roundoff
     if weight is not None:
         y = y.times(Interval(weight, weight)).widened(2 * roundoff, precision.underflow)
@@ -129,7 +129,7 @@ def normalized(
     eps: float,
     centres: bool = True,
 ) -> Normalized:
-    """Over the axes from `axis` on."""
+    """Bounds a normalisation over the axes from `axis` on."""
     outer = x.shape[: trailing_axes(x, axis).start]
     if not (length := math.prod(x.shape[len(outer) :])):
         raise ValueError("the normalised axes must not be empty")

@@ -75,7 +75,7 @@ class Change:
 
 
 def _spelt(value: Any) -> str:
-    """As it is written in Python, without the defaults."""
+    """The value as it is written in Python, without the defaults."""
     if isinstance(value, Format):
         return repr(value.name)
     if not is_dataclass(value):

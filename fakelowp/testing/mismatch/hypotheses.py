@@ -115,7 +115,7 @@ class Evidence(NamedTuple):
         return [y.astype(x.dtype, copy=False) if is_float(y.dtype) else y for y, x in pairs]
 
     def misses(self, hypothesis: Hypothesis) -> int | None:
-        """None if the changes cannot be made here."""
+        """How many elements the hypothesis gets wrong; None if its changes cannot be made here."""
         try:
             return count_differing(self.found, self.results(hypothesis))
         except (FakelowpError, ValueError):

@@ -30,7 +30,7 @@ class Product:
 
     @classmethod
     def of(cls, part: Part, values: Mapping[str, Any]) -> "Product | None":
-        """None unless the part is one such node, on float matrices."""
+        """The part as a product; None unless it is one MatMul or Gemm, on float matrices."""
         node = part.nodes[0]
         if len(part.nodes) > 1 or node.domain or node.op_type not in ("MatMul", "Gemm"):
             return None

@@ -65,7 +65,7 @@ class ReplayLine:
 
 
 def as_argument(path: str | os.PathLike[str]) -> str:
-    """So that it does not look like an option."""
+    """The path as an argument of a command, where it must not look like an option."""
     text = os.fspath(path)
     return os.path.join(os.curdir, text) if text.startswith("-") else text
 

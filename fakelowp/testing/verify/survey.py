@@ -93,7 +93,7 @@ class Surveyor:
         return DECLARED_DTYPES if as_declared else [FLOAT32]
 
     def for_operators(self, names: Sequence[str]) -> "Surveyor":
-        """It is thorough if the backend supports few of them."""
+        """The surveyor for these operators: a thorough one if the backend supports few of them."""
         if self.examples or len(names) <= FEW_OPERATORS:
             return self
         supported = (x for x in names if any(self._supports(x, dtype) for dtype in self.dtypes))
@@ -177,7 +177,7 @@ class Surveyor:
         return self._supported[name, dtype, plain]
 
     def _plan(self, name: str, dtype: np.dtype[Any]) -> Iterator[_Drawn | None]:
-        """None stands for a theme of which the backend takes no case."""
+        """The operator's cases. None stands for a theme of which the backend takes no case."""
         source = self._source(dtype, name)
         profile = stressing(self.checker.profile, dtype)
         mild, accepted = self.checker.approximate, partial(self._accepted, name)
@@ -272,7 +272,7 @@ def _outputs(case: Case, trial: Trial) -> Mapping[str, Array]:
 
 
 def _outputs_in_float32(case: Case) -> Mapping[str, Array]:
-    """Where only shapes and dtypes matter."""
+    """The case's outputs under the fp32 profile, for where only shapes and dtypes matter."""
     return _outputs(case, Trial(case.model, PROFILES["fp32"], get_backend("reference")))
 
 

@@ -46,7 +46,7 @@ pack_sequences = torch._pack_padded_sequence
 
 @contextmanager
 def only_fake_tensors() -> Iterator[None]:
-    """Without the modes and the autocast that the caller may be in."""
+    """New tensors are fake, and the caller's modes and autocast are off."""
     from torch._subclasses import FakeTensorMode
 
     fake = FakeTensorMode(allow_non_fake_inputs=True)
@@ -92,7 +92,7 @@ def is_known(condition: Any) -> bool:
 
 
 def floor_divided(a: Any, b: Any) -> Any:
-    """Of two of SymPy's expressions, as PyTorch writes that."""
+    """The floor division of two of SymPy's expressions, as PyTorch writes it."""
     from torch.utils._sympy.functions import FloorDiv
 
     return FloorDiv(a, b)

@@ -17,7 +17,7 @@ def version_of(x: torch.Tensor) -> int | None:
 
 
 def identity(x: torch.Tensor) -> int:
-    """Unlike `id`, it outlasts the Python object."""
+    """A number for the tensor which, unlike `id`, outlasts the Python object."""
     return int(x._cdata)
 
 

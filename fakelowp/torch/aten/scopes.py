@@ -17,7 +17,7 @@ class Scopes:
         self._uses = Counter[str]()
 
     def next(self, labels: NodeLabels) -> str:
-        """As in `norm/add`, `norm/add_1` and `norm/backward/mul`."""
+        """The next operator's scope, such as `norm/add`, `norm/add_1` or `norm/backward/mul`."""
         name = labels.aten.partition(".")[2].partition(".")[0].removesuffix("_")
         name = next((common for common in _ONE_NAME if common in name), name)
         phase = "" if labels.phase == "forward" else "backward"

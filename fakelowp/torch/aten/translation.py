@@ -75,7 +75,7 @@ def scope_of(node: Node) -> str:
 
 
 def used_results(node: Node, example: Any) -> Results:
-    """With None for each result after the first that nothing uses."""
+    """The node's results, with None for each after the first that nothing uses."""
     results = results_of(example)
     if not results.several or any(user.target is not operator.getitem for user in node.users):
         return results

@@ -35,7 +35,7 @@ def encoder_inputs(draw: Operands) -> list[Tensor]:
 
 
 def encoder(x: Tensor, gain: Tensor, bias: Tensor, up_bias: Tensor, *matrices: Tensor) -> Tensor:
-    """Like BERT's."""
+    """One encoder layer like BERT's."""
     *qkv, out, up, down = matrices
     q, k, v = (_heads(F.linear(x, weight, bias)) for weight in qkv)
     attended = _joined((q @ k.mT / math.sqrt(_HEAD)).softmax(-1) @ v)
@@ -64,7 +64,7 @@ def _rotated(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def decoder(x: Tensor, gain: Tensor, angles: Tensor, mask: Tensor, *matrices: Tensor) -> Tensor:
-    """Like Llama's."""
+    """One decoder layer like Llama's."""
     *qkv, out, gate, up, down = matrices
     normed = _rms_norm(x, gain)
     q, k, v = (_heads(F.linear(normed, weight)) for weight in qkv)

@@ -102,7 +102,7 @@ class Region:
         return self._edge_cast(wide, spec.dtype)
 
     def _edge_cast(self, x: Value, dtype: np.dtype[Any]) -> Value:
-        """It is kept in float32, so it changes only the declared dtype."""
+        """A cast that is kept in float32, so that it changes only the declared dtype."""
         self._recorder.scope, self._recorder.metadata = "shadow", {}
         y = self._recorder.op("CastLike", x, np.zeros((), dtype))
         self._edge_casts.append(self._recorder.nodes[-1].name)

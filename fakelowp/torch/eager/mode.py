@@ -71,7 +71,7 @@ _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 
 @contextmanager
 def replacing_composites() -> Iterator[None]:
-    """For tracing, during which no mode of ours is on."""
+    """Keeps composite operators whole for tracing, during which no mode of ours is on."""
     token = _tracing.set(True)
     try:
         with whole_kernels(_is_emulating):

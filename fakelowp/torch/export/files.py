@@ -47,6 +47,6 @@ def inputs_of(program: Any) -> list[Input]:
 
 
 def float_dtype_of(program: Any) -> np.dtype[Any]:
-    """That of its first floating-point parameter."""
+    """The dtype of the program's first floating-point parameter."""
     dtypes = (p.dtype for p in program.parameters() if p.is_floating_point())
     return numpy_dtype(next(dtypes, torch.float32))

@@ -83,7 +83,7 @@ def _placeholders(program: ExportedProgram) -> Iterator[tuple[Any, Node]]:
 
 
 class _NoForm(Exception):
-    """Its arguments are a node, and why that cannot be translated."""
+    """A node cannot be translated. The arguments are the node and the reason."""
 
 
 class _Conversion:

@@ -247,7 +247,7 @@ class RecordingDispatcher(Dispatcher):
 
 
 class PythonReads(TorchFunctionMode):
-    """These ways to a tensor's values call no operator."""
+    """Reports the ways to a tensor's values that call no operator."""
 
     def __init__(self, on_read: Callable[[Tensor], None]) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ Backward: TypeAlias = bool | Callable[[Any], Any]
 
 @contextmanager
 def needing_gradients(backward: Backward) -> Iterator[None]:
-    """For a forward pass alone, the caller's mode holds."""
+    """Turns gradients on for a backward pass. For a forward pass alone, the caller's mode holds."""
     if not backward:
         yield
         return

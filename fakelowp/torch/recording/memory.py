@@ -58,7 +58,7 @@ class Memory:
         return self._storages.setdefault(x.untyped_storage(), _Storage())
 
     def name(self, x: Tensor, name: str) -> None:
-        """For its initializers."""
+        """Gives the tensor's storage a name, which its initializers will have."""
         if not is_opaque(x):
             storage = self._storage(x)
             storage.name = storage.name or name

@@ -56,12 +56,12 @@ class Window(NamedTuple):
         return self.is_dense and mine.start <= theirs.start and theirs.stop <= mine.stop
 
     def positions(self, start: int) -> Array:
-        """Of each element, counted from the storage's element `start`."""
+        """The position of each element, counted from the storage's element `start`."""
         steps = [np.arange(n) * step for n, step in zip(self.shape, self.strides, strict=True)]
         return np.asarray(sum(np.ix_(*steps), self.offset - start), np.int64)
 
     def within(self, memory: Array) -> Array:
-        """As a view of a storage's bytes."""
+        """The tensor as a view of a storage's bytes."""
         strides = [step * self.dtype.itemsize for step in self.strides]
         return np.ndarray(self.shape, self.dtype, memory, self.bytes.start, strides)
 

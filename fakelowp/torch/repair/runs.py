@@ -156,7 +156,7 @@ class ModuleRuns:
             yield standalone.mapped(_widened, outputs)
 
     def plan(self, is_wide: Callable[[str], bool]) -> Plan:
-        """With every hook that might be needed."""
+        """The plan with every hook that might be needed."""
         return planned(self.module, self._trace, is_wide, self._half, self.is_cast)
 
     def applied_outputs(self, plan: Plan, used: set[tuple[str, Hook]]) -> Iterator[Any]:

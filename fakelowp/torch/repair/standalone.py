@@ -111,7 +111,7 @@ def repair(module: torch.nn.Module, plan: Mapping[str, Any]) -> torch.nn.Module:
 
 
 def _retype(tensor: torch.Tensor, dtype: torch.dtype) -> None:
-    """It stays the same object, so tied weights stay tied."""
+    """Changes a tensor's dtype in place. It stays the same object, so tied weights stay tied."""
     tensor.data = tensor.data.to(dtype)
     if tensor.is_leaf and tensor.grad is not None:
         tensor.grad.data = tensor.grad.data.to(dtype)

@@ -39,7 +39,7 @@ class Choice(NamedTuple):
         return cls(stage, name, operands, results[name]) if is_float(operands[0].dtype) else None
 
     def ties(self, other: Array) -> Array:
-        """Where `other` differs from the result, and is as right."""
+        """Marks where `other` differs from the result, and is as right."""
         if other.shape != self.result.shape:
             return np.zeros((), bool)
         node, scores = self.stage.node, as_floats(self.operands[0])
@@ -52,7 +52,7 @@ class Choice(NamedTuple):
         return np.asarray(is_tied & (other != self.result))
 
     def following(self, other: Array) -> "Choice":
-        """With the answers of `other` in the ties."""
+        """This choice, with the answers of `other` in the ties."""
         ties = self.ties(other)
         return self._replace(result=np.where(ties, other, self.result)) if ties.any() else self
 

@@ -113,7 +113,7 @@ def _of_floats(name: str, x: Array, parts: Array | None = None) -> Meaning:
 
 
 def without_graph(outputs: Values) -> Expected:
-    """With what their names, dtypes and values alone tell."""
+    """The outputs, with the meanings that their names, dtypes and values alone tell."""
     meanings = {
         name: _of_floats(name, x) if _is_float_tensor(x) and x.size else meaning_of(name, outputs)
         for name, x in outputs.items()

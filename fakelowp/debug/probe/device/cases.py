@@ -124,7 +124,7 @@ class CaseDrawer(NamedTuple):
         return [one_node("Div", *(np.ascontiguousarray(y) for y in np.meshgrid(x, x)))]
 
     def single_products(self, op_type: str) -> list[Case]:
-        """With K = 1, so that they show conversions and little else."""
+        """Products with K = 1, which show conversions and little else."""
         column, row = self.of_every_kind()[:, None], self.normal(1, 16)
         column, row[0, 0] = np.where(np.isfinite(column), column, 0), 1
         weights = (row.T, column.T) if op_type != "Conv" else (column, row)

@@ -61,7 +61,7 @@ def contrasts(lowest: int, highest: int, result: Format) -> list[Contrast]:
 
 
 def leaves(tree: Tree) -> list[int]:
-    """In an order in which those of each subtree are consecutive."""
+    """The tree's terms, in an order in which those of each subtree are consecutive."""
     found, waiting = [], [tree]
     while waiting:
         if isinstance(node := waiting.pop(), int):
@@ -72,7 +72,7 @@ def leaves(tree: Tree) -> list[int]:
 
 
 def drawn(tree: Tree) -> str:
-    """As in `((0 + 2) + 1)`."""
+    """The tree as text, such as `((0 + 2) + 1)`."""
     if isinstance(tree, int):
         return str(tree)
     return f"({' + '.join(map(drawn, sorted(tree, key=lambda node: min(leaves(node)))))})"

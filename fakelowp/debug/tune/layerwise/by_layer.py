@@ -198,7 +198,7 @@ def _exported(runs: "ModuleRuns", profile: Profile) -> onnx.ModelProto:
 
 
 def _tolerance(runs: "ModuleRuns", goal: Goal) -> Tolerance:
-    """As for a graph, it goes by the coarsest format in use."""
+    """The tolerance, which as for a graph goes by the coarsest format in use."""
     profile, formats = runs.profile, {FP32, *runs.formats}
     if profile.dtypes != "declared":
         formats |= {profile.storage, *profile.unit.inputs}

@@ -60,7 +60,7 @@ class _Rung:
         self._layers, self._excess, self._clock, self._limit = layers, excess, clock, limit
 
     def needed(self, candidates: Sequence[str]) -> set[str] | None:
-        """None if all of them are not enough."""
+        """The candidates that the goal needs; None if all of them are not enough."""
         if self._excess(()) <= 1:
             return set()
         members = {family[0]: family for family in self._layers.families(candidates)}

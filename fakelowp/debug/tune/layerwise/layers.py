@@ -90,7 +90,7 @@ class Layers:
         return families(layers, self._all) if self._by_module else [[layer] for layer in layers]
 
     def share(self, layers: Collection[str]) -> float:
-        """Of the multiply-adds."""
+        """These layers' share of the multiply-adds."""
         return sum(self.work[layer] for layer in layers) / (self.work.total() or 1)
 
     def at(self, choice: Choice, precision: RecipeLike) -> set[str]:

@@ -171,7 +171,7 @@ def atanh(x: Array) -> Array:
 
 
 def pow(x: Array, y: Array) -> Array:
-    """With the special cases of IEEE 754."""
+    """x to the power of y, with the special cases of IEEE 754."""
     x, y = np.broadcast_arrays(x, y)
     magnitude = np.where((x == -1) & ~np.isnan(y), 1, exp(y * log(np.abs(x))))
     cases: list[tuple[Array, Array | float]] = [

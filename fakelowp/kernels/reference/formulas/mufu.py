@@ -98,7 +98,7 @@ def _lg2(rows: Array, x: Array) -> Array:
 
 
 def _sine(rows: Array, x: Array, quarters_ahead: int) -> Array:
-    """Of |x| turns and so many quarters more."""
+    """The sine of |x| turns and so many quarters more."""
     within_turn = np.where(np.isfinite(x), np.abs(x), 0) % 1
     quadrant, f = np.divmod((within_turn * 4 * _ONE).astype(np.int64), _ONE)
     quadrant = quadrant + quarters_ahead

@@ -47,7 +47,7 @@ def _rounded(moments: Moments, to: Format) -> Moments:
 
 
 def _merged(a: Moments, b: Moments, accumulator: Format) -> Moments:
-    """By the formula of Chan, Golub and LeVeque."""
+    """The moments of both sets of terms, by the formula of Chan, Golub and LeVeque."""
     if not a.terms or not b.terms:
         return _rounded(a if a.terms else b, accumulator)
     share, gap = np.float32(b.terms) / np.float32(a.terms + b.terms), b.mean - a.mean

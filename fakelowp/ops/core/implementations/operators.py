@@ -24,7 +24,7 @@ class Implementation:
 
     @cached_property
     def _keywords(self) -> frozenset[str] | None:
-        """None if it takes any."""
+        """The keywords that the function names; None if it takes any."""
         parameters = inspect.signature(self.function).parameters.values()
         if any(p.kind is p.VAR_KEYWORD for p in parameters):
             return None

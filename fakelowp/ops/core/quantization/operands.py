@@ -54,7 +54,7 @@ class _Blocks:
         return x.reshape(self._padded)[..., : self._rows, : self._depth]
 
     def per_row(self, x: Array) -> Array:
-        """From a value for each block."""
+        """Repeats a value for each block over the block's rows."""
         if x.size == 1:
             return x.reshape(1, 1)
         *_, row_blocks, height, k_blocks, _ = self._shape
@@ -130,7 +130,7 @@ def _factors(blocks: _Blocks, scaling: Scaling) -> _Factors:
 def _elements(
     blocks: _Blocks, scaling: Scaling, factors: _Factors, scale: Term | None = None
 ) -> Floats:
-    """With a `scale`, the values that they stand for."""
+    """The quantised elements; or with a `scale`, the values that they stand for."""
     if scaling.rounding == "stochastic":
         return _stochastic_elements(blocks, scaling, factors, scale)
     element = scaling.element

@@ -67,7 +67,7 @@ def add_all(ctx: Context, *inputs: Array) -> Array:
 
 
 def _log(odds: float) -> float:
-    """Without libm."""
+    """The natural logarithm, in decimal arithmetic, so that no platform's libm decides a bit."""
     return float(
         decimal.Context(prec=30, traps=[])
         .create_decimal_from_float(odds)

@@ -45,7 +45,7 @@ def result_format(ctx: Context) -> Format:
 
 
 def input_format(ctx: Context) -> Format:
-    """That of the kernel's first tensor."""
+    """The format of the kernel's first tensor."""
     dtype = ctx.node.call.argument(0)
     return _HALVES.get(dtype, FP32) if isinstance(dtype, str) else result_format(ctx)
 
@@ -57,7 +57,7 @@ def factor(ctx: Context, position: int) -> str | float:
 
 
 def narrowed(x: Term) -> Term:
-    """As a value of the kernel's own dtype."""
+    """`x` rounded to the kernel's own dtype."""
     return x.rounded(Conversion(result_format(x.ctx)))
 
 

@@ -34,7 +34,7 @@ class _Moments(NamedTuple):
     squares: Term
 
     def computed(self) -> "_Moments":
-        """In one formula, as the two share most of their steps."""
+        """The moments evaluated in one formula, as the two share most of their steps."""
         return _Moments(self.size, *map(self.mean.ctx.float32, evaluate([self.mean, self.squares])))
 
     def part(self, *index: int | slice) -> "_Moments":

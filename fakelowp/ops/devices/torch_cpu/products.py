@@ -29,7 +29,7 @@ def _is_small(a: Array, b: Array | Packed) -> bool:
 
 
 def _order(ctx: Context, a: Array, b: Array | Packed) -> Order | None:
-    """None where a rule has set an order of its own."""
+    """The order of k that PyTorch takes; None where a rule has set one of its own."""
     if ctx.numerics.cuts_k:
         return None
     if _is_small(a, b) or result_format(ctx) == FP32:

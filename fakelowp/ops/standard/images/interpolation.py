@@ -36,12 +36,12 @@ def normalized(taps: list[Tap]) -> list[Tap]:
 
 
 def weighted_sum(ctx: Context, terms: Iterable[tuple[Array, Array]]) -> Term:
-    """Of (pixels, weight) pairs, in their order."""
+    """The sum over (pixels, weight) pairs, in their order."""
     return reduce(add, (ctx.float32(pixels) * ctx.float32(weight) for pixels, weight in terms))
 
 
 def filter_axis(ctx: Context, x: Array, axis: int, taps: list[Tap]) -> Array:
-    """In float32. An index beyond an end reads the end."""
+    """Applies the taps along one axis, in float32. An index beyond an end reads the end."""
     trailing = (slice(None), *[None] * (x.ndim - 1 - axis))
     return weighted_sum(
         ctx, ((x.take(tap.pixel, axis, mode="clip"), tap.weight[trailing]) for tap in taps)

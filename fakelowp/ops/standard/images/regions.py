@@ -45,7 +45,7 @@ def _groups(sizes: Array, cost: int) -> Iterator[tuple[list[int], Array]]:
 
 
 def _bin_taps(start: Array, bin_size: Array, bins: int, samples: int, extent: int) -> list[Tap]:
-    """Along one axis, shaped [regions, bins, samples]."""
+    """The taps of the bins' samples along one axis, shaped [regions, bins, samples]."""
     start, bin_size = start[:, None, None], bin_size[:, None, None]
     numbers, steps = np.arange(bins, dtype=np.float32), np.arange(samples, dtype=np.float32)
     at = start + numbers[:, None] * bin_size + (steps + 0.5) * bin_size / samples
@@ -111,7 +111,7 @@ operator("RoiAlign", since=10, control_inputs=[1, 2], order="other")(
 
 
 def _bin_edges(first: Array, last: Array, bins: int, extent: int) -> tuple[Array, Array]:
-    """Along one axis, shaped [regions, bins]."""
+    """Where the bins begin and end along one axis, shaped [regions, bins]."""
     size = (np.maximum(last - first + 1, 1).astype(np.float32) / bins)[:, None]
     edges = np.arange(bins + 1, dtype=np.float32) * size
     low, high = np.floor(edges[:, :-1]) + first[:, None], np.ceil(edges[:, 1:]) + first[:, None]

@@ -45,6 +45,6 @@ def codes(field: Array, bits: int, run: int = 1, count: int | None = None) -> Ar
 
 
 def times(scales: Array, values: Array) -> Array:
-    """In float32. Each scale serves an equal share of the values."""
+    """The scaled values, in float32. Each scale serves an equal share of the values."""
     shares = values.reshape(*scales.shape, -1).astype(np.float32)
     return np.reshape(scales[..., None].astype(np.float32) * shares, values.shape)

@@ -16,7 +16,7 @@ _MOST_OPERANDS = 32
 
 
 def _labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """With the ellipsis spelled out, and the output explicit."""
+    """The labels of the inputs and the output, with the ellipsis spelled out."""
     left, arrow, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(ranks):

@@ -284,7 +284,7 @@ class CaseDrawer:
         return Case([node], tensors, results, opset, constants, axes)
 
     def _constants(self, candidates: Collection[str]) -> set[str]:
-        """At least one input stays a feed."""
+        """Chooses the inputs that become constants. At least one stays a feed."""
         first, *rest = sorted(candidates) or [""]
         match self.theme.constants:
             case "none":

@@ -31,7 +31,7 @@ def _added_back(grad: Tensor, axis: int, extent: int, sources: Tensor) -> Tensor
 
 
 def _nearest_sources(exact: bool, old: int, new: int, factor: float | None) -> Tensor:
-    """As the CPU's kernel finds them, in float32."""
+    """The input position of each output, as the CPU's kernel finds it in float32."""
     with mode_stack.no_modes():
         op = overload_named("_upsample_nearest_exact1d" if exact else "upsample_nearest1d")
         sources = op(torch.arange(old, dtype=torch.float32)[None, None], [new], factor)

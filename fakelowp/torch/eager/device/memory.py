@@ -52,7 +52,7 @@ def is_sparse(x: torch.Tensor) -> bool:
 
 
 def _sparse_like(x: torch.Tensor, cross: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """With each of its dense parts on the other side."""
+    """The sparse tensor with each of its dense parts taken across by `cross`."""
     if x.is_sparse:
         parts = cross(tensor_internals.sparse_indices(x)), cross(tensor_internals.sparse_values(x))
         return torch.sparse_coo_tensor(

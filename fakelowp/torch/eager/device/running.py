@@ -77,7 +77,7 @@ def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
 
 
 def _follow(x: Tensor, host: Tensor) -> None:
-    """After the host's tensor may have been resized."""
+    """Brings `x` up to date after the host's tensor may have been resized."""
     if x.is_sparse:
         aten.copy_sparse_to_sparse_(x, as_device(host))
     elif is_sparse(x):

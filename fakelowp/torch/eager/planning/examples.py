@@ -37,7 +37,7 @@ def example_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def _is_plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: Any) -> bool:
-    """As in `generate`, where every token brings a new signature."""
+    """Whether the shapes plainly fit, as in `generate`, where every token is a new signature."""
     if dropout is not None or not q.ndim == k.ndim == 4 or k.shape != v.shape:
         return False
     scores = *q.shape[:3], k.shape[2]
@@ -61,7 +61,7 @@ def _convolution(op: OpOverload, args: Sequence[Any]) -> Any:
 
 
 def _product_shape(op: OpOverload, args: Sequence[Tensor]) -> tuple[int, ...] | None:
-    """None unless the operands plainly fit."""
+    """The result's shape; None unless the operands plainly fit."""
     *bias, a, b = args
     rank = 3 if op is aten.bmm.default else 2
     if not a.is_floating_point() or any(x.dtype != a.dtype for x in args):

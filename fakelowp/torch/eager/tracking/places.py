@@ -61,7 +61,7 @@ class Places:
         self._transposed = tensor_internals.identity(result)
 
     def note_gradient(self) -> None:
-        """For an operator that does not round, but whose gradient may."""
+        """Notes the place of an operator that does not round, but whose gradient may."""
         if autograd_engine.newest_gradient_node() > self._newest:
             self._exactly()
 

@@ -64,7 +64,7 @@ class Shadows:
         self._by_storage[x.untyped_storage()] = x.dtype, twin.as_strided([count], [1], 0)
 
     def refresh(self, x: Tensor) -> None:
-        """After something else has written into `x`."""
+        """Brings the shadow of `x` up to date after something else has written into `x`."""
         if (shadow := self.get(x)) is not None:
             shadow.copy_(x.detach())
         elif x.layout == torch.strided:  # As another dtype, or after a change of size.

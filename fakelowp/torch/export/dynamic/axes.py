@@ -105,7 +105,7 @@ class Axes:
         return Axes(self.program, self._examples, self.fixed.union(symbols))
 
     def settled(self, size: Any) -> Expression:
-        """With numbers for the symbols that are fixed."""
+        """The size, with numbers for the symbols that are fixed."""
         return expression_of(size).xreplace({s: sympy.Integer(self.sizes[s]) for s in self.fixed})
 
     @cached_property

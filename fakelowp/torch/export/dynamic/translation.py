@@ -46,7 +46,7 @@ class _Sample(NamedTuple):
 
 
 def _described(node: Node) -> list[Any]:
-    """Its results, and then its arguments."""
+    """The examples of the node's results, and then of its arguments."""
     return tree_leaves([other.meta.get("val") for other in (node, *node.all_input_nodes)])
 
 

@@ -54,7 +54,7 @@ def _beyond_both_kernels(ctx: Context, heads: Heads) -> str | None:
 
 
 def _suits_flash(heads: Heads) -> bool:
-    """Its causal form lets the last query see the last key."""
+    """Whether FlashAttention applies. Its causal form lets the last query see the last key."""
     queries, size = heads.q.shape[-2:]
     if heads.mask is not None or heads.first is not None:
         return False

@@ -213,5 +213,5 @@ def _owners(columns: int, without_first: bool) -> Array:
 def _fused_product(
     ctx: Context, a: Array, b: Array, start: Array | None = None, write: Conversion = TO_FP32
 ) -> Array:
-    """By float32 fused multiply-adds, in order."""
+    """The product by float32 fused multiply-adds, in order."""
     return ctx.kernels.dot(a, b, start, Chain(FP32), (TO_FP32, TO_FP32), write)
