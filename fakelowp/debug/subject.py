@@ -34,6 +34,7 @@ class Subject:
     batches: Sequence[Feeds]
     module: Any = None
     recording: "Recording | None" = None
+    module_inputs: Sequence[Any] = ()  # The batch of each call.
 
     def returned(self, outputs: Mapping[str, Array]) -> list[Any]:
         """One batch's outputs as the user knows them: for each call of a module what that returns,
@@ -73,8 +74,9 @@ def open_subject(
     if not isinstance(backward, bool) and not callable(backward):
         raise TypeError(f"backward must be True, False or a loss function, not {backward!r:.80}")
     chosen = get_profile(DEFAULT_PROFILE if profile is None else profile)
-    recording = record_module(model, listed_batches(inputs), chosen, backward)
-    return Subject(recording.model, [recording.feeds], model, recording)
+    batches = listed_batches(inputs)
+    recording = record_module(model, batches, chosen, backward)
+    return Subject(recording.model, [recording.feeds], model, recording, batches)
 
 
 def refuse_unknown(model: object) -> None:

@@ -22,6 +22,8 @@ from fakelowp.graph.nodes import name_of
 from fakelowp.graph.passes.selection import module_of
 from fakelowp.kernels.float_state import ieee_defaults
 
+_NEAR_THE_LIMIT = 0.9  # T5 clamps at 1000 below fp16's largest value; others take 60000.
+
 
 class NodeError(NamedTuple):
     """Errors are the largest difference from the baseline, over the largest magnitude there.
@@ -59,6 +61,8 @@ class Survey:
     choices: dict[str, Choice] = field(default_factory=dict)
     # By name, if it is thorough: values whose error changes a choice, and how large that is.
     deciding: dict[str, tuple[Array, float]] = field(default_factory=dict)
+    # The stages that clamp the baseline's values at the end of their format's range.
+    clamps: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     # The run under test raised an error, and went on from the baseline's values.
     broke: bool = False
@@ -104,6 +108,8 @@ def survey(
         row = _measured(stage, numeric, found, None if stage.foreign else row_of)
         row = row._replace(own=cause_finder.inspect(stage, baseline, numeric, row.largest))
         result.nodes.append(row)
+        if _clamps_overflow(stage, baseline, row.largest):
+            result.clamps.append(stage.name)
         if not thorough:
             result.losses += losses_of(stage, baseline, numeric)
         row_of.update(dict.fromkeys(numeric, row))
@@ -115,6 +121,16 @@ def survey(
     result.baseline = meaning_finder.expected(baseline)
     result.remarks += cause_finder.remarks
     return result
+
+
+def _clamps_overflow(stage: Stage, baseline: Values, largest: float) -> bool:
+    """A lower bound alone, as `Max` gives, is how masks are kept finite."""
+    if stage.node.op_type not in ("Clip", "Min"):
+        return False
+    limit = stage.format.max
+    operands = (stage.value_of(value, baseline) for value in stage.node.inputs if value)
+    bounds = (float(x.item()) for x in operands if x.size == 1)
+    return any(_NEAR_THE_LIMIT * limit <= bound <= min(limit, largest) for bound in bounds)
 
 
 def _deciding(

@@ -10,6 +10,8 @@ from fakelowp.debug.analysis.suspects.records import Suspect
 from fakelowp.graph.passes.selection import labels_of
 
 _LONGEST_LIST = 100  # In characters.
+# keep_fp32 changes no dtype, so it cannot steer code that asks for one.
+AGAINST_DTYPE_CODE = "use bf16, or tune the module and apply its repair, which changes the dtypes"
 
 
 def is_beyond_float32(stage: Stage, suspect: Suspect) -> bool:

@@ -10,6 +10,7 @@ from fakelowp._messages import listing
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.formats import FormatLike
 from fakelowp.arithmetic.per_node.selectors import Selectors
+from fakelowp.debug.analysis.dtype_code import DtypeCode, check_dtype_code
 from fakelowp.debug.analysis.losses import Loss, merged
 from fakelowp.debug.analysis.measures import numbers_of
 from fakelowp.debug.analysis.outputs.choices import changed_choices
@@ -110,14 +111,14 @@ def _against_profile(
     executor: Executor | None,
     progress: Progress | None,
 ) -> Diff:
-    model, batches = subject.model, subject.batches
-    run = open_run(model, profile, against, backend, keep_fp32, judging=True)
+    batches = subject.batches
+    run = open_run(subject.model, profile, against, backend, keep_fp32, judging=True)
     if not has_inside(run):
-        return _of_run(run, batches, subject.remarks, rtol, atol, executor, progress)
+        return _of_run(run, batches, subject, rtol, atol, executor, progress)
     flat_runs = ((unrolled_run(run, batch), batch) for batch in batches)
     return rolled_together(
         [
-            (_of_run(flat, [batch], subject.remarks, rtol, atol, None, progress), flat.model.graph)
+            (_of_run(flat, [batch], subject, rtol, atol, None, progress), flat.model.graph)
             for flat, batch in flat_runs
         ]
     )
@@ -126,7 +127,7 @@ def _against_profile(
 def _of_run(
     run: PairedRun,
     batches: Sequence[Feeds],
-    more_remarks: Sequence[str],
+    subject: Subject,
     rtol: float | None,
     atol: float | None,
     executor: Executor | None,
@@ -140,18 +141,20 @@ def _of_run(
     excess, worst, batch = -1.0, Survey(), batches[0]
     nodes: list[NodeError] = []
     losses: list[Loss] = []
-    has_numbers = False
+    has_numbers, dtype_code = False, DtypeCode()
     for given, result in zip(batches, surveys, strict=True):
         nodes = list(map(worse, nodes, result.nodes)) if nodes else result.nodes
         losses = merged(losses + result.losses)
         has_numbers |= not proves_nothing(numbers_of(result.baseline))
+        if not dtype_code.harm:
+            dtype_code = check_dtype_code(run, subject, result, tolerance)
         if (found := result.excess(tolerance)) > excess:
             excess, worst, batch = found, result, given
 
     if excess > 1 and progress:
         progress("ranking the suspects", 0, 1)
     ranking = rank(run, batch, tolerance) if excess > 1 else None
-    explanation = Explanation(run, batch, worst.suspects, ranking)
+    explanation = Explanation(run, batch, worst.suspects, ranking, dtype_code.excess > 1)
     findings, notes = explanation.findings, explanation.notes
     if ranking:  # It has rerun each node whole.
         thorough = ranking.survey.nodes
@@ -163,7 +166,11 @@ def _of_run(
     if proves_nothing(numbers_of(worst.baseline)):
         remarks.append("the baseline's outputs are all NaN too, so this comparison proves nothing")
         doubt = "" if has_numbers else "no output has a number to compare"
-    remarks += [*run.doubts_about_profile, *run.remarks, *more_remarks]
+    if dtype_code.harm and (findings or doubt):
+        remarks.append(dtype_code.harm)
+    else:
+        doubt = doubt or dtype_code.harm
+    remarks += [*dtype_code.remarks, *run.doubts_about_profile, *run.remarks, *subject.remarks]
     title = (
         f"{settings.backend.name} against the reference under {settings.profile}"
         if run.same_arithmetic
@@ -172,7 +179,7 @@ def _of_run(
     return Diff(
         title,
         str(tolerance),
-        excess,
+        max(excess, dtype_code.excess),
         run.format,
         findings,
         notes,

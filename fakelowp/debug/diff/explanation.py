@@ -10,7 +10,7 @@ from fakelowp.debug.analysis.paired_run import PairedRun, Settings
 from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.debug.analysis.suspects.records import Suspect
 from fakelowp.debug.analysis.suspects.roundings import origin_of
-from fakelowp.debug.diff.advice import advice_for, is_beyond_float32
+from fakelowp.debug.diff.advice import AGAINST_DTYPE_CODE, advice_for, is_beyond_float32
 from fakelowp.debug.diff.findings import Finding
 from fakelowp.debug.diff.ranking import Culprit, Ranking
 from fakelowp.graph.control_flow.unrolling import iteration_of
@@ -23,10 +23,19 @@ from fakelowp.testing.golden import Golden
 
 
 class Explanation:
-    """`suspects` are those of the quick survey. Without a `ranking`, they are all harmless."""
+    """`suspects` are those of the quick survey. Without a `ranking`, they are all harmless.
+
+    But in a model that is `spoilt_by_code` which acts on its dtype, that code hides what an
+    overflow does, and keeping nodes in float32 does not cure it.
+    """
 
     def __init__(
-        self, run: PairedRun, feeds: Feeds, suspects: Sequence[Suspect], ranking: Ranking | None
+        self,
+        run: PairedRun,
+        feeds: Feeds,
+        suspects: Sequence[Suspect],
+        ranking: Ranking | None,
+        spoilt_by_code: bool,
     ) -> None:
         self._run, self._feeds = run, feeds
         self._stages = {stage.name: stage for stage in run.stages}
@@ -39,10 +48,20 @@ class Explanation:
         self.remarks: list[str] = []
         if more := len(others) - len(self.notes):
             self.remarks.append(f"the search ended with {counted(more, 'suspect')} left")
-        if ranking and (kept := {name for f in self.findings for name in f.keep_fp32}):
+        if spoilt_by_code:
+            self._charge_overflows()
+        elif ranking and (kept := {name for f in self.findings for name in f.keep_fp32}):
             outcome = "is enough" if ranking.left <= 1 else "is not enough; tune looks further"
             nodes = counted(len(kept), "node")
             self.remarks.append(f"keeping the {nodes} of these findings in float32 {outcome}")
+
+    def _charge_overflows(self) -> None:
+        self.findings += [note for note in self.notes if note.cause == "overflow"]
+        self.notes = [note for note in self.notes if note.cause != "overflow"]
+        self.findings = [
+            replace(f, keep_fp32=(), _advice=AGAINST_DTYPE_CODE) if f.cause == "overflow" else f
+            for f in self.findings
+        ]
 
     def _of_culprit(self, culprit: Culprit) -> Finding:
         suspect, stage = culprit.suspect, self._stages[culprit.suspect.stage]

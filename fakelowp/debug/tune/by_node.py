@@ -26,6 +26,7 @@ from fakelowp._batches import Feeds
 from fakelowp._messages import counted
 from fakelowp.arithmetic.per_node.rules import Rule
 from fakelowp.arithmetic.per_node.selectors import ROOT_MODULE, Select
+from fakelowp.debug.analysis.dtype_code import check_dtype_code
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.debug.analysis.survey import Survey, survey
@@ -83,6 +84,10 @@ def tune_nodes(
     judge, trials = Judge(goal, tolerance, as_known(baseline), expected), Trials(attempt)
     if judge.obstacle:
         return failure(judge, judge.obstacle, math.inf, _RUNS_PER_SURVEY, run.profile)
+    checks = [check_dtype_code(run, subject, s, tolerance) for s in surveys]
+    if goal.metric is None and expected is None and checks[0].excess > 1:
+        reason = f'{checks[0].harm}. No set of nodes changes that, but by="module" does'
+        return failure(judge, reason, checks[0].excess, _RUNS_PER_SURVEY, run.profile)
     unstorable = set[str]().union(*(s.unstorable for s in surveys))
     strong = _strongly_suspected(paths.stages, surveys, unstorable)
     order = _by_priority(paths.stages, surveys, strong)
@@ -128,6 +133,7 @@ def tune_nodes(
     names = list(dict.fromkeys(map(original_name, nodes)))
     selects = [Select(name=names)] if names else []
     remarks = [*subject.remarks, *paths.remarks]
+    remarks += dict.fromkeys(x for check in checks for x in (check.harm, *check.remarks) if x)
     if portable := _for_every_route(nodes):
         if trials.marks.get(on_every_route(kept), BROKEN).excess <= 1:
             selects = portable

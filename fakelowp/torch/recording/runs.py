@@ -73,7 +73,7 @@ def _recorded(
         dispatcher.memory.name(x, name.replace("_orig_mod.", ""))
     for number, batch in enumerate(batches):
         dispatcher.begin_call(f"batch {number}/" if len(batches) > 1 else "")
-        with preserving(module), needing_gradients(backward), _without_compiling():
+        with preserving(module), needing_gradients(backward), without_compiling():
             try:
                 returned.append(_record_call(dispatcher, module, batch, backward))
             finally:
@@ -85,7 +85,7 @@ def _record_call(
     dispatcher: RecordingDispatcher, module: Module, batch: Any, backward: Backward
 ) -> Returned:
     writer, memory = dispatcher.writer, dispatcher.memory
-    args, kwargs = _copied(_arguments(batch))
+    args, kwargs = copied_arguments(batch)
     inputs = _named_inputs(module, args, kwargs)
     for name, x in inputs.items():
         memory.adopt(x, name)
@@ -123,7 +123,7 @@ def _recording(dispatcher: RecordingDispatcher) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-def _without_compiling() -> AbstractContextManager[Any]:
+def without_compiling() -> AbstractContextManager[Any]:
     """A compiled part would hide its operators. Asking for this is slow until Dynamo is loaded."""
     if "torch._dynamo" not in sys.modules:
         return nullcontext()
@@ -147,7 +147,7 @@ def _arguments(batch: Any) -> _Arguments:
     return tuple(map(tensor, batch if isinstance(batch, tuple) else (batch,))), {}
 
 
-def _copied(arguments: _Arguments) -> _Arguments:
+def copied_arguments(batch: Any) -> _Arguments:
     """The module may write into its inputs, and will append to a cache."""
 
     def copy(path: Path, x: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ def _copied(arguments: _Arguments) -> _Arguments:
         return laid_out_like(as_array(x).copy(), like).detach().requires_grad_(x.requires_grad)
 
     try:
-        return with_tensors(arguments, copy)
+        return with_tensors(_arguments(batch), copy)
     except TypeError as error:
         raise InputError(f"the module's inputs cannot be copied: {one_line(error)}") from error
 
