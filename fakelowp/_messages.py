@@ -42,7 +42,7 @@ def printable_lines(lines: Iterable[object]) -> str:
 
 
 def lines_of(*texts: object) -> list[str]:
-    """For texts of several lines, in which every name has been made printable."""
+    """The lines of several texts, in which every name has been made printable."""
     return [line for text in texts for line in str(text).split("\n")]
 
 
@@ -60,7 +60,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def warn_at_caller(warning: Warning) -> None:
-    """At the user's line, which lies beyond an unknown number of PyTorch's frames and ours."""
+    """Warns at the user's line, which lies beyond any number of PyTorch's frames and ours."""
     frames = traceback.walk_stack(sys._getframe())
     packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
     levels = (n for n, name in enumerate(packages, 1) if name not in _NOT_THE_CALLER)

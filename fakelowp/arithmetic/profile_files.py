@@ -129,7 +129,7 @@ def profile_from_toml(text: str, default_name: str = "custom") -> Profile:
 
 
 def _migrated(table: dict[str, Any]) -> dict[str, Any]:
-    """From format version 1, with the meaning that it was written with."""
+    """A table of format version 1 as a current one, with the meaning that it was written with."""
     for field in dataclasses.fields(Profile):
         if (key := field.name) in table and key not in _KEYS_OF_VERSION_1:
             raise ProfileError(f"the key {key!r} needs format_version = 2")

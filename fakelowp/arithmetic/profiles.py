@@ -250,7 +250,7 @@ class Profile:
         return self.with_rules(*map(Rule.keep_fp32, get_selects(selectors)))
 
     def for_graph(self, declares_16_bits: bool) -> "Profile":
-        """No device rounds the float32 islands of a 16-bit model, so "auto" follows its dtypes."""
+        """Settles "auto": a 16-bit model keeps its dtypes, as no device rounds its float32."""
         follows = declares_16_bits and self.dtypes == "auto" and not self.legacy
         return self._as_declared if follows else self
 
@@ -264,7 +264,7 @@ class Profile:
         return profile if node.phase == "forward" else profile._in_phase(node.phase)
 
     def _in_phase(self, phase: Phase) -> "Profile":
-        """With each recipe for training replaced by its part for this phase."""
+        """The profile with each recipe for training replaced by its part for this phase."""
 
         def part(recipe: RecipeLike | None) -> Any:
             return recipe.in_phase(phase) or NO_RECIPE if isinstance(recipe, Recipe) else recipe
@@ -394,7 +394,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class _BySizes:
-    """Unlike a closure, it is equal to another for the same arithmetic."""
+    """Numerics by a sum's sizes. Unlike a closure, it equals another for the same arithmetic."""
 
     profile: Profile
     formats: tuple[Format, ...]

@@ -80,7 +80,7 @@ def open_subject(
 
 
 def refuse_unknown(model: object) -> None:
-    """Before its inputs are looked at, which would be blamed instead."""
+    """Refuses what is no model, before its inputs are looked at and blamed instead."""
     if not isinstance(model, onnx.ModelProto | RecordedModel | str | os.PathLike):
         hint = "; give its .module()" if type(model).__name__ == "ExportedProgram" else ""
         hint = "; call it from a module's forward" if callable(model) and not hint else hint

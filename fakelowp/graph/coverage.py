@@ -73,7 +73,7 @@ def _transposed_convolution(inputs: Sequence[Any], y: Array, _: Mapping[str, Any
 
 
 def _attention(inputs: Sequence[Any], y: Array, _: Mapping[str, Any]) -> int:
-    """Without a cache's keys, and without the projections that some forms include."""
+    """Leaves out a cache's keys, and the projections that some forms include."""
     has_keys = len(inputs) > 1 and inputs[1] is not None and inputs[1].ndim > 2
     return int(2 * y.size * (inputs[1].shape[-2] if has_keys else inputs[0].shape[1]))
 

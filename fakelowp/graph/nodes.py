@@ -62,7 +62,7 @@ def graphs_in(graph: ir.Graph) -> list[ir.Graph]:
 
 
 def live_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Those that the outputs depend on, in order."""
+    """The nodes that the outputs depend on, in order."""
     needed, live = set(graph.outputs), []
     for node in reversed(graph):
         if not needed.isdisjoint(node.outputs):

@@ -43,7 +43,7 @@ def running_modules() -> list[Module]:
 
 
 def path_of(modules: Sequence[Module]) -> str:
-    """That of the first of these nested modules that a later one holds; "" for a root."""
+    """The path of the first of these nested modules that a later one holds; "" for a root."""
     for index, module in enumerate(modules):
         for root in reversed(modules[index + 1 :]):
             if root is not module and (path := _path_within(root, module)) is not None:

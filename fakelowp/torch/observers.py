@@ -54,7 +54,7 @@ class _Activations(mode_stack.DispatchMode):
 def largest_activations(
     module: Module, batches: Any, profile: Profile
 ) -> dict[str, tuple[NodeLabels, float | None]]:
-    """By path, with parents before their children. A layer that the batches miss has None."""
+    """Each layer's largest input by path, parents first. One that the batches miss has None."""
     activations = _Activations()
     with _evaluating(module), emulate(profile), activations:
         for batch in listed_batches(batches):

@@ -84,7 +84,7 @@ def from_array(x: Array) -> torch.Tensor:
 
 
 def laid_out_like(x: Array, model: torch.Tensor) -> torch.Tensor:
-    """With the strides and the offset of `model`, on which later views may rely."""
+    """`x` as a tensor with the strides and the offset of `model`, on which later views may rely."""
     values, offset = from_array(x), int(model.storage_offset())
     shape, strides = values.shape, tuple(map(int, model.stride()))
     if values.stride() == strides and not offset:

@@ -57,7 +57,7 @@ class Numerics(NamedTuple):
         return (self.products, self.by_sizes, self.quantized) != (None, None, None)
 
     def for_sum(self, length: int, rows: int, columns: int = 1) -> "Numerics":
-        """With the rules applied that select a sum of `length` terms for each of these outputs."""
+        """The numerics of a sum of `length` terms for each output, after the rules by size."""
         if self.by_sizes is None:
             return self
         chosen = self.by_sizes(Sizes(length, rows, columns))
@@ -79,5 +79,5 @@ class Numerics(NamedTuple):
 
 
 def conversion(format: Format, saturate: bool, rounding: Rounding, flush: Flush) -> Conversion:
-    """No mode changes a float32, and the kernels skip the plain conversion to that."""
+    """A Conversion. No mode changes a float32, so that gets the plain one, which kernels skip."""
     return Conversion(format, saturate, "nearest_even" if format == FP32 else rounding, flush)

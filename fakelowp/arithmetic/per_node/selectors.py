@@ -270,7 +270,7 @@ class Select:
         return {f: _Matcher(getattr(self, f)) for f in _PATTERN_FIELDS if getattr(self, f)}
 
     def matches(self, node: NodeLabels) -> bool:
-        """Whatever its operands may be."""
+        """Whether it selects the node, whatever its operands may be."""
         if self.phase not in (None, node.phase, PART_OF.get(node.phase)):
             return False
         if self.layout and node.layout not in self.layout:

@@ -209,7 +209,7 @@ def _of_changes(changed: Array) -> float:
 
 
 def tolerance_for(step: float, rtol: float | None, atol: float | None) -> Tolerance:
-    """By default eight times the `step` of the coarsest format, or 0 if bits must agree."""
+    """The tolerance: by default eight `step`s of the coarsest format, or 0 for the same bits."""
     for name, value in ("rtol", rtol), ("atol", atol):
         if value is not None and not 0 <= value < math.inf:
             raise ValueError(f"{name} must be a finite number, 0 or more, not {value}")

@@ -195,7 +195,7 @@ def open_run(
 
 
 def seed_random_nodes(graph: ir.Graph) -> None:
-    """So that every run draws the same numbers, and each node others."""
+    """Seeds the random nodes, so that every run draws the same numbers, and each node others."""
     seeds = random.Random(0)
     for node in graph.all_nodes():
         if is_random(node) and not subgraphs(node) and "seed" not in node.attributes:

@@ -175,7 +175,7 @@ class Stage:
 
     @cached_property
     def format(self) -> Format:
-        """That of its first result, or if that is no float, of its first input."""
+        """The format of its first result, or if that is no float, of its first input."""
         result = self.node.outputs[0]
         floating = result.dtype is None or result.dtype.is_floating_point()
         return self.format_of(result if floating else next(iter(self.node.inputs), None))

@@ -217,7 +217,7 @@ class BackendComparison:
         return wanted, on_backend
 
     def _check_inside(self, part: Part, values: Values, wanted: Values, batch: Batch) -> bool:
-        """Of control flow that the executor steers, gives the backend one node at a time."""
+        """Gives the backend one node at a time of control flow that the executor steers."""
         (outer,), on_reference, has_found = part.nodes, part.on(self.sides.reference), False
         bodies = on_reference.placement.bodies.values() if outer in self.placement.opened else ()
         for node in (node for body in bodies for node, target in body.items() if target):

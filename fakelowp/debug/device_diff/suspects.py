@@ -103,7 +103,7 @@ class Suspicion:
         return part, self._sources[name_of(value)], value.name not in self._unsure
 
     def suspects_in(self, group: Part) -> list[ir.Node]:
-        """Without the bookkeeping of shapes, and what is only measured by it."""
+        """The group's nodes, without the bookkeeping of shapes and what is only measured by it."""
         needed, suspects = set(group.outputs), []
         for node in reversed(group.nodes):
             if not needed.isdisjoint(node.outputs):
@@ -112,7 +112,7 @@ class Suspicion:
         return suspects[::-1]
 
     def clear(self, group: Part) -> None:
-        """Its dump agrees. Another result of its last node still may not."""
+        """Clears a group whose dump agrees, but for its last node, whose other results may not."""
         self.cleared.update(self.suspects_in(group)[:-1])
 
 
@@ -136,7 +136,7 @@ def merged(differences: Iterable[Difference], cleared: Collection[ir.Node]) -> l
 
 
 def _narrowed(difference: Difference) -> Difference:
-    """To the one node in which a change explains it all."""
+    """Charges the difference to one node, if a change in that explains it all."""
     fits = difference.explanation.fits if difference.explanation else ()
     alone = [
         node for node in with_nested(difference.suspects) if fits and fits[0].nodes == (node.name,)

@@ -41,7 +41,7 @@ def unrolled_run(run: PairedRun, feeds: Feeds) -> PairedRun:
 
 
 def rolled_together(diffs: Sequence[tuple[Diff, ir.Graph]], remark: str = _REMARK) -> Diff:
-    """From each batch's diff and unrolled graph. A node has the figures of its worst iteration."""
+    """One diff from each batch's diff and unrolled graph. A node gets its worst iteration."""
     rows: dict[str, NodeError] = {}
     losses = []
     for diff, graph in diffs:

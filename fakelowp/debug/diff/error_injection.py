@@ -192,7 +192,7 @@ def _spoil(x: Array, cause: Cause, stage: Stage, value: ir.Value) -> Array | Non
 
 @contextmanager
 def _as_inputs(values: Sequence[ir.Value]) -> Iterator[None]:
-    """So that a step compiled meanwhile takes these constants as feeds."""
+    """Within the block, a step that is compiled takes these constants as feeds."""
     tensors = [value.const_value for value in values]
     try:
         for value in values:

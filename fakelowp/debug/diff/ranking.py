@@ -125,7 +125,7 @@ class _Ranker:
         return found
 
     def _first_to_fade(self, suspect: Suspect) -> Suspect:
-        """Where only some elements underflow, the survey cannot tell a culprit from its victim."""
+        """Traces a partial underflow to its start: the survey cannot tell that from a victim."""
         while suspect.cause == "underflow" and suspect.is_out_of_range and not suspect.source:
             producers = (origin_of(v).producer() for v in self._stages[suspect.stage].region.feeds)
             earlier = [s for node in producers if node and (s := self._fading.get(node.name or ""))]

@@ -84,7 +84,7 @@ class Identification(ShownAsText):
 
 
 def as_python(record: Any) -> str:
-    """As it is written in Python, without the arguments that have their defaults."""
+    """The record as it is written in Python, without the arguments that have their defaults."""
     if isinstance(record, Format) or not is_dataclass(record):
         return str(record) if isinstance(record, Format) else repr(record)
     given = (f for f in fields(record) if getattr(record, f.name) != f.default)

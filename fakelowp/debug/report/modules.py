@@ -35,7 +35,7 @@ class Module:
 
 
 def narrowest(rows: Sequence[NodeError]) -> Format | None:
-    """Of the formats that the nodes round to, that which overflows first."""
+    """The format that overflows first, among those that the nodes round to."""
     return min({row.format for row in rows if row.format}, key=lambda f: f.max, default=None)
 
 

@@ -35,7 +35,7 @@ def to_html(diff: Diff) -> str:
 
 
 def to_notebook(diff: Diff) -> str:
-    """Without the parts that grow with the model, since a notebook saves all that it shows."""
+    """The report without what grows with the model, since a notebook saves all that it shows."""
     small = _modules(diff) if len(diff.nodes) <= _LONGEST_NOTEBOOK_TABLE else ""
     style = f"<style>{_resource('style.css')}</style>"
     return (

@@ -175,7 +175,7 @@ class _Narrower(_CastInserter):
             node.attributes["value"] = ir.AttrTensor("value", ir.tensor(self._ctx.saturated(fill)))
 
     def _constant_for(self, original: ir.Value, suffix: str, x: Array) -> ir.Value:
-        """It is stored once, beside the original, however many branches read it."""
+        """A constant's variant, stored once beside it however many branches read it."""
         name, graph = name_of(original) + suffix, original.graph
         assert graph is not None
         if name not in graph.initializers:

@@ -30,7 +30,7 @@ def set_host_call(node: ir.Node, call: HostCall) -> None:
 
 
 class RecordedModel(ir.Model):
-    """It is flat, sorted, named and typed, so loading it needs no checks, and copies no tensor."""
+    """A flat, sorted, named and typed model, so loading it needs no checks and copies no tensor."""
 
     def copied(self) -> "RecordedModel":
         return _with_calls(self.graph.clone(), self.ir_version, self.host_calls)

@@ -14,7 +14,7 @@ from fakelowp.graph.nodes import operator_of, with_nested
 
 
 def infer_types(model: ir.Model) -> None:
-    """Also infers shapes, as far as ONNX can. What the model declares stays."""
+    """Infers dtypes, and shapes as far as ONNX can. What the model declares stays."""
     stand_ins: dict[ir.Value, ir.Node] = {}
     for node in list(with_nested(model.graph)):
         operator = operator_of(node)

@@ -30,7 +30,7 @@ def serialized(model: onnx.ModelProto) -> bytes | None:
 
 
 def save_model(model: onnx.ModelProto, path: Path) -> None:
-    """In one file if it fits, else with its weights in PATH.data. `model` is not changed."""
+    """Saves one file if it fits, else with the weights in PATH.data. `model` is not changed."""
     if (content := serialized(model)) is not None:
         write_atomically(path, content)
         return
@@ -62,7 +62,7 @@ def save_model(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _size(tensor: onnx.TensorProto) -> int:
-    """That of its `raw_data`, by its shape, since reading the field copies it."""
+    """The bytes of its `raw_data`, by its shape, since reading the field copies it."""
     is_raw = tensor.HasField("raw_data") and tensor.data_type != onnx.TensorProto.STRING
     return ir.serde.TensorProtoTensor(tensor).nbytes if is_raw else 0
 

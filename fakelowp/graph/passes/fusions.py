@@ -31,7 +31,7 @@ class Fused(NamedTuple):
 
 
 def find_fusions(profiles: Mapping[ir.Node, Profile]) -> dict[ir.Node, Fused]:
-    """By their last nodes. Of two fusions that want a node, the one named first has it."""
+    """The fusions by their last nodes. Of two that want a node, the one named first has it."""
     found, taken = {}, set[ir.Node]()
     for name in dict.fromkeys(name for profile in profiles.values() for name in profile.fusions):
         fusion = registered_fusion(name)
@@ -61,7 +61,7 @@ def as_fused_node(node: ir.Node) -> FusedNode:
 def _chain_ending_at(
     node: ir.Node | None, op_types: Sequence[Collection[str]], willing: Collection[ir.Node]
 ) -> list[ir.Node]:
-    """Empty if there is none. A step of a larger kernel is in no chain."""
+    """The chain of these operators that ends at `node`, or []. A kernel's step is in none."""
     chain = []
     for choices in reversed(op_types):
         if node is None or node not in willing or (operator := operator_of(node)) is None:

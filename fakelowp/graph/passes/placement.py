@@ -115,7 +115,7 @@ class Placement:
         return tuple(HostNode(n.name or "", n.op_type, why) for n, why in self.host_reasons.items())
 
     def retargeted(self, new: Callable[[ir.Node, Target], Target | None]) -> "Placement":
-        """With another target for each node that has one, also inside control flow."""
+        """The placement with a new target for each node that has one, also in control flow."""
 
         def moved(targets: Targets) -> Targets:
             return {node: target and new(node, target) for node, target in targets.items()}
@@ -145,8 +145,9 @@ def place(
     keep_fp32: Selectors | None = (),
     as_stored: bool = False,
 ) -> Placement:
-    """With `as_stored`, an offloaded model keeps its host nodes, and whatever is not given here.
+    """Gives each live node a target, or the host.
 
+    With `as_stored`, an offloaded model keeps its host nodes, and whatever is not given here.
     A `keep_fp32` of None keeps nothing, whatever the model stores.
     """
     graph = model.graph

@@ -127,7 +127,7 @@ def _enclosing_from(text: str) -> tuple[tuple[str, str], ...]:
 
 
 def mark_enclosing(graph: ir.Graph) -> None:
-    """So that a rule that selects control flow reaches the nodes inside, wherever they go."""
+    """Notes in each node the control flow around it, so that a rule for that reaches it."""
     for node in filter(is_control_flow, with_nested(graph)):
         around = json.dumps([*labels_of(node).within, (node.op_type, original_name(node))])
         for body in subgraphs(node):
@@ -136,8 +136,11 @@ def mark_enclosing(graph: ir.Graph) -> None:
 
 
 def profile_for(node: ir.Node, profile: Profile) -> Profile:
-    """With the rules applied. What is computed from shapes alone is rounded only to the dtypes
-    that it declares, and not even to those if it is kept in float32."""
+    """The node's own profile, with the rules applied.
+
+    What is computed from shapes alone is rounded only to the dtypes that it declares, and not even
+    to those if it is kept in float32.
+    """
     own = profile.for_node(labels_of(node)) if profile.rules or profile.recipe else profile
     if is_shape_arithmetic(node):
         is_kept = profile.dtypes == "declared" and own.widens and own.storage == FP32
@@ -182,8 +185,9 @@ def _module_from(name: str, metadata: Mapping[str, str]) -> str:
 
 
 def selected(graph: ir.Graph, selectors: Selectors, argument: str) -> set[ir.Node]:
-    """A selector that matches nothing is an error, unless it is an operator that might occur.
+    """The nodes that the selectors name.
 
+    A selector that matches nothing is an error, unless it is an operator that might occur.
     To select control flow is to select all that is inside it.
     """
     selects = get_selects(selectors)

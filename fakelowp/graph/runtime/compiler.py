@@ -72,7 +72,7 @@ def compile_nodes(
     planned: bool = True,
     constants: "Constants | None" = None,
 ) -> Program[Step]:
-    """With `open_edges`, a 16-bit value may come in widened, and may leave so.
+    """A program for these nodes. With `open_edges`, 16-bit values may come and leave widened.
 
     A program that is `planned` fuses its steps, if it has the native kernels. A plan would repeat
     its random bits and delayed scales, so there is none if a node has those. A subgraph gets the
@@ -187,7 +187,7 @@ class Constants:
 def _moved_arguments(
     node: ir.Node, kernels: Kernels, profile: Profile, constants: Constants
 ) -> list[Any]:
-    """For a node that only passes its inputs on. Its constants saturate as an Identity's do."""
+    """The arguments of a node that only passes them on. Constants saturate as an Identity's do."""
 
     def argument(value: ir.Value) -> Any:
         if value.const_value is None:
@@ -223,7 +223,7 @@ def node_step(
     profile: Profile,
     constants: Constants,
 ) -> Step:
-    """`profile` is the node's own, with its rules applied."""
+    """One node as a step. `profile` is the node's own, with its rules applied."""
     if is_on_sequences(node):
         return _sequence_step(node, kernels, profile, constants)
     operator, objection = operator_of(node), operator_objection(node, profile)

@@ -54,7 +54,7 @@ def host_step(
     profile: Profile,
     prefers_evaluator: bool = False,
 ) -> Step:
-    """Golden files of format version 1 hold the evaluator's bits, hence `prefers_evaluator`."""
+    """One host node as a step. Golden files of format version 1 need `prefers_evaluator`."""
     (node,) = region.nodes
     if call := host_call_of(node):
         values = filter(None, node.inputs)

@@ -106,7 +106,7 @@ class Program(Generic[_Step]):
         return self.outputs_in(values)
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
-        """Callers may write to results, so none is a view of a feed, a constant or another."""
+        """The outputs, safe to write to: none is a view of a feed, a constant or another."""
         taken = {id(_owner(x)) for x in feeds.values()}
         views = self.views(feeds)
         results = list(views)

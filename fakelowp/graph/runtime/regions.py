@@ -28,7 +28,7 @@ def build_program(
     backend: BackendLike | None = None,
     intermediates: Sequence[ir.Value] = (),
 ) -> Program[Step]:
-    """Its results are the graph's outputs, and then the `intermediates` as they pass on."""
+    """The whole model's program. It gives the graph's outputs, and then the `intermediates`."""
     targets = placement.all_targets
     on_host = [node for node, target in targets.items() if target is None]
     refuse_missing_operators(on_host, model.opset_imports, placement.host_profile)

@@ -213,7 +213,7 @@ def _as_epilogue(call: Evaluate, dot: Dot) -> Evaluate | None:
 
 
 def _store_in_16_bits(calls: Sequence[Call], results: Collection[Buffer]) -> None:
-    """This also notes how each buffer has been rounded, which spares its readers doing so again."""
+    """Stores rounded buffers in 16 bits, and notes their roundings, which readers can then skip."""
     readers: dict[Buffer, list[Call]] = defaultdict(list)
     for call in calls:
         for x in call.inputs:

@@ -136,7 +136,7 @@ def native_quantizer(how: Quantizer) -> _native.Quantizer:
 
 @cache
 def native_integer_unit(unit: IntegerUnit) -> _native.Chain | _native.MatrixUnit:
-    """It takes the integers as floats, and is right while the sums stay below 2^24."""
+    """The unit for integers held as floats. It is right while the sums stay below 2^24."""
     if unit == "exact":
         return native_unit(Chain(FP32))
     return _native.MatrixUnit(

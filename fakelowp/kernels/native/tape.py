@@ -112,7 +112,7 @@ Call: TypeAlias = Evaluate | Dot | Copy | Reduce | BlockExtrema | Quantize
 
 
 def batched_scales(scales: Sequence[Any], batch: Shape) -> tuple[Any, Any]:
-    """With all the batch axes; but the right operand's with none, if every item has the same."""
+    """The scales with all the batch axes; but the right one with none, if all items share it."""
     left, right = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in scales)
     steps = right.steps if isinstance(right, Traced) else right.strides
     is_shared = all(n == 1 or (n and not step) for n, step in zip(batch, steps, strict=False))
@@ -124,7 +124,7 @@ def _per_block(shape: Shape) -> Shape:
 
 
 class Tape:
-    """Its methods are the kernels' own, and take real arrays as constants."""
+    """Records kernel calls. Its methods are the kernels' own, and take real arrays as constants."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []

@@ -37,7 +37,7 @@ def check_caches(k: Array, v: Array, past_key: Array | None, past_value: Array |
 
 
 def _tokens_seen(past: Array | None, length: Array | None, new: int) -> int:
-    """With a `length`, the past is a buffer that has room for the new tokens too."""
+    """The number of past tokens. With a `length`, the past is a buffer with room for new ones."""
     room = 0 if past is None else past.shape[2]
     if length is None:
         return room
@@ -106,7 +106,7 @@ def self_attention(
     widths: Sequence[int] = (),
     rotary_width: int | None = None,
 ) -> tuple[Array, ...]:
-    """From the queries, keys and values side by side. `past` stacks its keys on its values."""
+    """Attention on queries, keys and values side by side. `past` stacks its keys on its values."""
     total = projected.shape[2]
     widths = widths or [total // 3] * 3
     if len(widths) != 3 or widths[0] != widths[1] or sum(widths) != total or min(widths) < 1:

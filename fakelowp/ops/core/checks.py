@@ -39,7 +39,7 @@ def dtype_of(data_type: int) -> np.dtype[Any]:
 
 
 def per_channel(x: Array, *parameters: Array) -> list[Array]:
-    """Shaped to broadcast along axis 1 of `x`."""
+    """The parameters, shaped to broadcast along axis 1 of `x`."""
     if x.ndim < 2 or any(p.size != x.shape[1] for p in parameters):
         raise ValueError("X must have channels on axis 1, and each parameter one value per channel")
     return [p.reshape(-1, *[1] * (x.ndim - 2)) for p in parameters]
@@ -48,7 +48,7 @@ def per_channel(x: Array, *parameters: Array) -> list[Array]:
 def checked_affine(
     x: Array, axis: int, gamma: Array | None, beta: Array | None
 ) -> tuple[Array, Array] | None:
-    """Shaped like the normalised axes."""
+    """Gamma and beta in the shape of the normalised axes, or None if there are neither."""
     check_float(x, gamma, beta)
     shape = x.shape[trailing_axes(x, axis).start :]
     if 0 in shape:

@@ -70,7 +70,7 @@ class Context(NamedTuple):
         note_undescribed(reason)
 
     def round(self, x: Array, to: Conversion) -> Floats:
-        """From float32 or float64. Each stochastic rounding has random bits of its own."""
+        """Rounds float32 or float64. Each stochastic rounding has random bits of its own."""
         if to.rounding == "stochastic":
             return self.kernels.round(x, to, seed=next_seed(self.node))
         return self.kernels.round(x, to)
@@ -160,8 +160,11 @@ class Context(NamedTuple):
         start: Floats | None = None,
         order: Order | None = None,
     ) -> Floats:
-        """With the shapes of `numpy.matmul`. Operands are rounded to the unit's input formats;
-        the data of a `Gathered` must be float32. k goes in `order`, or else in the profile's."""
+        """The product on the node's unit, with the shapes of `numpy.matmul`.
+
+        Operands are rounded to the unit's input formats; the data of a `Gathered` must be float32.
+        k goes in `order`, or else in the profile's.
+        """
         shape, numerics = matmul_shape(a.shape, b.shape), self.numerics
         if (write or numerics.storage).rounding == "stochastic":
             return self.round(self.matmul(a, b, TO_FP32, start, order), write or numerics.storage)
@@ -223,7 +226,7 @@ class Context(NamedTuple):
         return np.dtype(np.float32) if widened else declared
 
     def as_result(self, y: Array, declared: np.dtype[Any]) -> Array:
-        """In the dtype in which it passes on. Where the inputs' dtypes differ, only this rounds."""
+        """`y` in the dtype in which it passes on. Where inputs' dtypes differ, only this rounds."""
         if declared in HALF_DTYPES:
             to = self.numerics.storing(DTYPE_FORMATS[declared], self.numerics.saturate_results)
             is_cast = to == Conversion(to.format) or self.numerics.results == "widened"

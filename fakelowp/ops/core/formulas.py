@@ -132,7 +132,7 @@ class Term:
         return self if to == TO_FP32 else Term(self.ctx, "convert", to, self.shape, [self])
 
     def convert(self, to: Conversion) -> Floats:
-        """A new array."""
+        """Computes the formula into a new array, rounded by `to`."""
         return evaluate([self.rounded(to)])[0]
 
     __add__, __radd__ = _infix("binary", "add"), _infix("binary", "add", swap=True)
@@ -328,7 +328,10 @@ def evaluate_function(
 
 
 class _Writer:
-    """A recursive closure would be a cycle, and keep the inputs until a garbage collection."""
+    """Writes terms as one formula.
+
+    A recursive closure would be a cycle, and keep the inputs until a garbage collection.
+    """
 
     def __init__(self) -> None:
         self.builder, self.loads = FormulaBuilder(), list[Term]()

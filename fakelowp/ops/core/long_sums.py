@@ -8,7 +8,7 @@ from fakelowp.kernels.protocol import Kernels
 
 
 def sum_in_blocks(kernels: Kernels, lines: Floats, read: Conversion, block: int) -> Floats:
-    """Along the middle axis of [outer, length, inner]. A `block` of 0 is one chain."""
+    """Sums along the middle axis of [outer, length, inner]. A `block` of 0 is one chain."""
     outer, length, inner = lines.shape
     if not 0 < block < length:
         return kernels.reduce("sum", lines, read, TO_FP32)

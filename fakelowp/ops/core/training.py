@@ -90,7 +90,7 @@ def _checked_history(given: object) -> dict[str, list[float]]:
 
 
 def checked_state(state: object) -> TrainingState:
-    """A new one for None."""
+    """The state as it was given, or a new one for None."""
     if state is not None and not isinstance(state, TrainingState):
         raise TypeError(f"state must be an fl.TrainingState, not {state!r}")
     return state or TrainingState()
@@ -132,7 +132,7 @@ def session_run(state: TrainingState | None) -> Run:
 
 
 def current_run() -> Run:
-    """Outside any run, a new one."""
+    """The run that is going on, or else a new one."""
     return _run.get() or Run(TrainingState())
 
 
@@ -142,7 +142,7 @@ def _hashed(key: str) -> int:
 
 
 def next_key(node: NodeLabels, seed: float | None) -> int:
-    """For one draw of a random operator, which may have a `seed` of its own."""
+    """The key for one draw of a random operator, which may have a `seed` of its own."""
     run = current_run()
     if seed is None and not run.is_seeded:
         return secrets.randbits(64)

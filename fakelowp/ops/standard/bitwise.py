@@ -38,7 +38,7 @@ def bit_shift(ctx: Context, x: Array, y: Array, *, direction: Literal["LEFT", "R
 
 
 def _width(dtype: np.dtype[Any]) -> int:
-    """In bits. What is narrower than a byte still takes a whole one in NumPy."""
+    """The dtype's width in bits. What is narrower than a byte still takes a whole one in NumPy."""
     if dtype.itemsize > 1 or dtype == np.bool:
         return _BYTE * dtype.itemsize
     return int((ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits)

@@ -42,7 +42,7 @@ def _sum(precision: Precision, terms: Interval) -> Interval:
 
 
 def _power(precision: Precision, x: Interval, exponent: float) -> Interval:
-    """Of what is not negative. The limit of `pow` has room for the exponent's own rounding."""
+    """A power of what is not negative. The limit of `pow` has room for the exponent's rounding."""
     low, high = (allowed(DEFAULT, "pow", precision.inner, end, np.array(exponent)) for end in x)
     return low.joined(high).widened(0, precision.underflow).at_least(0)
 

@@ -28,7 +28,7 @@ class Interval(NamedTuple):
         return np.asarray(np.maximum(-self.low, self.high))
 
     def widened(self, relative: Array | float, absolute: Array | float = 0) -> "Interval":
-        """With an error on either side. An infinite end stays where it is."""
+        """The interval with an error on either side. An infinite end stays where it is."""
         low, high = (np.where(np.isinf(x), 0, np.abs(x) * relative + absolute) for x in self)
         return Interval(self.low - low, self.high + high)
 
@@ -49,7 +49,7 @@ class Interval(NamedTuple):
         return Interval(np.where(holds, self.low, np.nan), np.where(holds, self.high, np.nan))
 
     def stored(self, write: Conversion, held_in: Format = FP32) -> "Interval":
-        """After a value of `held_in` that lies inside is rounded by `write`, which is monotonic."""
+        """Where a value of `held_in` from inside lies after `write`, which is monotonic."""
         low = round_doubles(np.asarray(self.low, np.float64), Conversion(held_in), "up")
         high = round_doubles(np.asarray(self.high, np.float64), Conversion(held_in), "down")
         # Beyond the largest number, a kernel may have rounded either way.

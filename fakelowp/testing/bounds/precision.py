@@ -99,7 +99,7 @@ class Precision:
 
     @property
     def roundoff(self) -> float:
-        """Of one operation. The last term is for rounding twice, by way of float32."""
+        """One operation's relative error. The last term is for rounding by way of float32."""
         return self.inner.eps / 2 + (0 if self.inner == FP32 else FP32.eps / 2)
 
     @property
@@ -170,7 +170,7 @@ def precision_of(
     inner: FormatLike = "fp32",
     depth: int | None = None,
 ) -> Precision:
-    """From the arguments of a public function. The `operands`' dtypes may choose the formats."""
+    """The Precision for a public function's arguments. `operands`' dtypes may choose formats."""
     chosen = get_profile(profile)
     dtypes = [to_declared(x, name, chosen).dtype for name, x in operands.items()]
     numerics = chosen.resolve(NodeLabels(op_type), dtypes)

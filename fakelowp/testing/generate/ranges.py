@@ -17,7 +17,7 @@ from fakelowp.kernels.float_state import ieee_defaults
 
 @dataclass(frozen=True)
 class Range:
-    """Both ends belong to it. -0 counts as less than +0, as in hypothesis."""
+    """A range of a format's values, with both ends. -0 counts as less than +0, as in hypothesis."""
 
     format: Format
     low: float
@@ -57,7 +57,7 @@ class Range:
 
     @ieee_defaults
     def folded(self, values: ArrayLike) -> Floats:
-        """For finite values. A zero becomes the nearest end, which is where shrinking leads."""
+        """Folds finite values into the range. Zero goes to the nearest end, as shrinking does."""
         x = np.asarray(values, np.float64)
         first, last = self._end_positions
         span = last - first

@@ -117,7 +117,7 @@ def landmarks(format: Format) -> Floats:
 
 
 def _every_value(rng: np.random.Generator, shape: Shape, format: Format) -> Array:
-    """In a random order. Of a format beyond 16 bits, each sign, exponent and leading digits."""
+    """The format's values, shuffled. Beyond 16 bits, each sign, exponent and leading digits."""
     fraction_bits = min(format.mantissa_bits, _EVERY_VALUE_BITS - 1 - format.exponent_bits)
     codes = np.arange(1 << format.exponent_bits + fraction_bits)
     exponents, fractions = np.divmod(codes, 1 << fraction_bits)

@@ -167,7 +167,7 @@ class _Exporter:
         return self._rounded(x, format)
 
     def _rounded(self, x: HexFile, format: Format) -> HexFile:
-        """As the profile rounds a tensor on its way into a node or into a unit, if it does."""
+        """Rounds a tensor as the profile does on its way into a node or into a unit, if it does."""
         values = x.values if x.values.dtype == np.float64 else x.values.astype(np.float32)
         to = Conversion(format)
         if (profile := self._case.profile) and x.role != "output":
@@ -200,7 +200,7 @@ class _Exporter:
 
     @cached_property
     def _results(self) -> list[Array]:
-        """Not the stored outputs, which may be those of a device that differs."""
+        """The profile's results. The stored outputs may be those of a device that differs."""
         return self._run([])
 
     def _run(self, replacements: Sequence[HexFile]) -> list[Array]:

@@ -65,7 +65,7 @@ class Hypothesis:
         return changed_by(profile, [rule]) if is_plain else profile.with_rules(rule)
 
     def results(self, part: Part, values: Mapping[str, Any]) -> list[Array]:
-        """It raises ValueError if the changes do not go with the profile or with the part."""
+        """The results with the changes; ValueError if the part or its profile refuses them."""
         original, part = part, part.under(self.changed)
         for change in (change for change in self.changes if change.needs_product):
             if (product := Product.of(part, values)) is None:
@@ -110,7 +110,7 @@ class Evidence(NamedTuple):
     found: Sequence[Array]
 
     def results(self, hypothesis: Hypothesis) -> list[Array]:
-        """In the device's dtypes, in which a value that is kept in float32 may have been saved."""
+        """The results in the device's dtypes, in which a kept value may have been saved."""
         pairs = zip(hypothesis.results(self.part, self.values), self.found, strict=True)
         return [y.astype(x.dtype, copy=False) if is_float(y.dtype) else y for y, x in pairs]
 

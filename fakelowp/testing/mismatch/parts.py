@@ -72,7 +72,7 @@ class Part:
 
     @cached_property
     def targets(self) -> Targets:
-        """With the nodes inside control flow, and without that which the executor steers."""
+        """Each node's target, also inside control flow, but none for what the executor steers."""
         placement, found = self.placement, Targets()
 
         def visit(node: ir.Node, target: Target | None) -> None:

@@ -82,7 +82,7 @@ class Product:
         return Part(model, placement, [node], [result], source.open_edges), feeds
 
     def run_on(self, backend: Backend) -> Array:
-        """It raises BackendError if the backend does not take these shapes."""
+        """The product on the backend; BackendError if that does not take these shapes."""
         part, feeds = self.as_part()
         (node,) = part.nodes
         if not is_supported(backend, node, part.profile_of(node)):

@@ -76,7 +76,7 @@ class Checker:
 def fails_like(
     original: Outcome, run: Callable[[_Candidate], Outcome]
 ) -> Callable[[_Candidate], bool]:
-    """For shrinking, which must not trade wrong values for an exception on an odd shape."""
+    """The test for shrinking, which must not trade wrong values for an odd shape's exception."""
 
     def fails(candidate: _Candidate) -> bool:
         try:
@@ -89,7 +89,7 @@ def fails_like(
 
 
 def _symptom(outcome: Outcome) -> object:
-    """Of an exception, the words of its message: the numbers may be shapes."""
+    """The kind of a failure. Of an exception, its words alone: the numbers may be shapes."""
     if outcome.error:
         return re.sub(r"[\W\d]", "", outcome.explanation.rpartition(": ")[2])
     return outcome.numerical

@@ -125,7 +125,7 @@ class Trial:
         return self.placement.retargeted(twin)
 
     def target_of(self, node: ir.Node) -> Target | None:
-        """That of a node of the main graph, also if the backend has only nodes inside it."""
+        """The target of a node of the main graph, also if the backend has only nodes inside it."""
         if node not in self.placement.opened:
             return self.placement.targets[node]
         if set(self.offloaded).isdisjoint(with_nested([node])):
@@ -173,7 +173,7 @@ class Trial:
     def run(
         self, feeds: Mapping[str, ArrayLike], bounds: Sequence[Bound | None] | None = None
     ) -> Outcome:
-        """Bad feeds raise; whatever goes wrong in the backend is a failure."""
+        """Runs both sides. Bad feeds raise; whatever goes wrong in the backend is a failure."""
         if not self.targets:
             return Outcome("unsupported", "no node is offloaded, so there is nothing to verify")
         outcome = self._compared(feeds, bounds)
@@ -230,7 +230,7 @@ class Trial:
 
     def _runs(self, feeds: Mapping[str, Array]) -> Iterator[tuple[str, list[Array]]]:
         def copies() -> dict[str, Array]:
-            """So that a backend which writes to its feeds cannot spoil the case."""
+            """Copies the feeds, so that a backend which writes to them cannot spoil the case."""
             return {name: x.copy() for name, x in feeds.items()}
 
         is_planned = any(makes_plans(target.backend) for target in self.targets)
@@ -244,7 +244,7 @@ class Trial:
 
 
 def _every_target(model: ir.Model, profile: Profile | None, backend: Backend) -> Targets:
-    """With the nodes inside control flow that the backend takes whole."""
+    """Each node's target, also inside control flow that the backend takes whole."""
     placement = place(model, profile, backend, as_stored=True)
     return Part(model, placement, list(placement.targets), []).targets
 

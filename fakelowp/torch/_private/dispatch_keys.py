@@ -59,7 +59,7 @@ def has_cpu_kernel(op: Any) -> bool:
 
 @cache
 def generic_key(op: Any) -> Any:
-    """That of an ATen operator's kernel for all devices, if it has one."""
+    """The dispatch key of an ATen operator's kernel for all devices, if it has one."""
     names = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     found = (name for name in names if op.namespace == "aten" and has_kernel(op.name(), name))
     return next((getattr(extension.DispatchKey, name) for name in found), None)

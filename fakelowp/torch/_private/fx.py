@@ -80,7 +80,7 @@ def is_backward_node(node: torch.fx.Node) -> bool:
 
 
 def gradient_number(node: torch.fx.Node) -> int | None:
-    """In a joint graph, an operator shares it with the nodes of its gradients."""
+    """The number that an operator of a joint graph shares with the nodes of its gradients."""
     return node.meta.get("seq_nr")
 
 

@@ -45,7 +45,7 @@ def as_on_entry() -> AbstractContextManager[Any]:
 
 
 def push_mode(mode: Any) -> None:
-    """In a hook of an autograd node, it lasts until that node is done."""
+    """Turns a mode on. In a hook of an autograd node, it lasts until that node is done."""
     extension._push_on_torch_dispatch_stack(mode)
 
 
@@ -54,7 +54,7 @@ def pop_mode() -> None:
 
 
 def call_without_modes(kind: type, function: Callable[..., Any], *args: Any) -> Any:
-    """With the modes of this kind off the stack, and those of others on it."""
+    """Calls the function with the modes of this kind off the stack, and the others on it."""
     if not count_modes():
         return function(*args)
     modes = [mode for mode in active_modes() if not mode.is_infra_mode()]

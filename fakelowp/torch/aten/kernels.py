@@ -45,9 +45,8 @@ def lower(
                 return Lowered(_lowered(builder, target, args, kwargs, results), {})
             saturates_limit = when == "scalars" and results.first.dtype == np.float32
             steps, loaded = _begin(builder, args, kwargs, results, saturates_limit)
-            return _end(
-                steps, _lowered(steps, target, loaded[0], loaded[1], _widened(results)), results
-            )
+            made = _lowered(steps, target, loaded[0], loaded[1], _widened(results))
+            return _end(steps, made, results)
         except Unsupported:
             if target not in decompositions():
                 raise

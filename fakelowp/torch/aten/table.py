@@ -64,11 +64,9 @@ class Call:
         """A tensor or a Python number in `dtype`, by default the result's. None stays None."""
         dtype = self.result.dtype if dtype is None else dtype
         if isinstance(x, Symbol | np.ndarray):
-            return (
-                x
-                if x.dtype == dtype
-                else self.op("CastLike", x, np.zeros((), dtype), **cast_attributes(dtype))
-            )
+            if x.dtype == dtype:
+                return x
+            return self.op("CastLike", x, np.zeros((), dtype), **cast_attributes(dtype))
         return None if x is None else np.array(x).astype(dtype)
 
     def reshape(self, x: Value, shape: Sequence[int | None] | None = None) -> Value:
@@ -111,7 +109,7 @@ def lowering(
 
 
 def base_name(op: OpOverload) -> str:
-    """ "add" for `aten.add.Tensor`, and for `aten.add_.Scalar` too."""
+    """The name without overload or in-place mark: "add" for `aten.add_.Scalar`."""
     return op.__name__.partition(".")[0].removesuffix("_")
 
 

@@ -33,7 +33,7 @@ class Operands:
         return self._tensor(np.concatenate([_SPECIAL, np.negative(_SPECIAL), signed, ordinary]))
 
     def scores(self, rows: int, length: int) -> Tensor:
-        """For a softmax. The first row is half masked, and the second has one value far ahead."""
+        """Scores for a softmax. The first row is half masked; the second has one far ahead."""
         x = self.normal(rows, length, deviation=3)
         x[0, length // 2 :], x[1, -1] = -torch.inf, 95
         return x

@@ -18,7 +18,7 @@ _LONGEST_REASON = 200
 
 
 def record(device: Device, operators: Sequence[str] = ()) -> Recording:
-    """Of these operators, or of all. What the device cannot do is among the omissions."""
+    """Records these operators, or all. What the device cannot do is among the omissions."""
     outputs: list[tuple[Case, Tensor]] = []
     refused: dict[str, list[Case]] = {}
     cases = _selected(operators)
@@ -46,7 +46,7 @@ def record(device: Device, operators: Sequence[str] = ()) -> Recording:
 
 
 def _reason(error: Exception) -> str:
-    """Both ends of a long one: NVRTC's have the whole program before the complaint."""
+    """The message, or both ends of a long one: NVRTC's start with the whole program."""
     text = one_line(error)
     half = _LONGEST_REASON // 2
     return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"

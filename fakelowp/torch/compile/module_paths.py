@@ -38,7 +38,7 @@ def resolve_module_paths(graph: GraphModule, per_instance: bool) -> None:
 
 
 def _module_at(frame: dynamo.TracedFrame, source: str) -> Module | None:
-    """Or else the nearest one that holds it: Dynamo writes `layers.0`, which is not Python."""
+    """The module there, or the nearest that holds it: Dynamo's `layers.0` is not Python."""
     while source and not isinstance(found := frame.evaluate(source), Module):
         source = source.rpartition(".")[0]
     return found if source else None

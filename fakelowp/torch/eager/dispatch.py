@@ -67,7 +67,7 @@ class Dispatcher:
         return _METHODS[routing.route](self, routing, args, kwargs)
 
     def after_control_flow(self, results: Any) -> None:
-        """For a subclass. `torch.cond` and its kin run as Python, and so never come to `run`."""
+        """A hook for subclasses: `torch.cond` and its kin run as Python, and never reach `run`."""
 
     def _reentering(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the function so that the operators inside it come here too."""
@@ -204,7 +204,8 @@ class Dispatcher:
         return result
 
     def _running(self) -> running:
-        return running(Run(self.emulation.state, True, self.places.path if self.places else ""))
+        module = self.places.path if self.places else ""
+        return running(Run(self.emulation.state, is_pytorch=True, module=module))
 
     def _scaled(self, op: OpOverload, args: Args) -> Tensor | None:
         return self._epilogues.scale(op, args, self._stored) if self._epilogues else None

@@ -42,7 +42,7 @@ def _to_update(
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Nothing, after an overflow. GradScaler leaves it to a fused optimizer to unscale."""
+    """The parameters to update, none after an overflow. GradScaler leaves unscaling to this."""
     if found_inf is not None and found_inf.item():
         return
     for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):

@@ -193,7 +193,7 @@ class _Conversion:
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
-    """Into operators that have a lowering, without assertions or dead code."""
+    """The program in operators that have a lowering, without assertions or dead code."""
     defaults: Any = torch.export.default_decompositions()
     table = {
         op: f for op, f in defaults.items() if not can_lower(op) or dispatch_keys.is_composite(op)

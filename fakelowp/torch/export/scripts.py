@@ -109,7 +109,7 @@ def _with_control_flow(module: Any, inputs: tuple[Any, ...], names: list[str]) -
 def by_older_exporter(
     module: Any, args: tuple[Any, ...], names: list[str], kwargs: dict[str, Any]
 ) -> onnx.ModelProto:
-    """It makes packed sequences into the `sequence_lens` of ONNX's recurrent operators."""
+    """Exports by PyTorch's older exporter, which makes packed sequences into `sequence_lens`."""
     content: Any = io.BytesIO()
     with warnings.catch_warnings(action="ignore", record=True) as branches:
         # It traces a plain module, and would keep the example's path through the user's code.

@@ -28,7 +28,7 @@ def needing_gradients(backward: Backward) -> Iterator[None]:
 def gradients_of(
     module: Module, inputs: Mapping[str, Tensor], result: Any, backward: Backward
 ) -> dict[str, Tensor]:
-    """As `name.grad`, after the `loss` if a function gives that. No `.grad` is left changed."""
+    """The gradients as `name.grad`, after any `loss` that a function gives. No `.grad` changes."""
     found: dict[str, Tensor] = {}
     if callable(backward):
         roots = [found.setdefault("loss", _checked_loss(backward(result)))]
@@ -47,9 +47,10 @@ def gradients_of(
             else torch.ones_like(y)
             for y in roots
         ]
-    named = {name.replace("_orig_mod.", ""): x for name, x in module.named_parameters()} | {
-        **inputs
+    named: dict[str, Tensor] = {
+        name.replace("_orig_mod.", ""): x for name, x in module.named_parameters()
     }
+    named |= inputs
     # `autograd.grad` would leave `.grad` alone, but cannot pass a reentrant checkpoint.
     before = {x: x.grad for x in (*named.values(), *_leaves(roots))}
     try:

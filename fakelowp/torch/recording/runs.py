@@ -184,6 +184,6 @@ def _named_inputs(
 
 
 def _output_name(path: Path) -> str:
-    """As `to_onnx` has them, unless the module has names of its own."""
+    """An output's name as `to_onnx` has it, unless the module has names of its own."""
     name = ".".join(path)
     return f"output_{name}" if name[:1].isdigit() else name or "output"

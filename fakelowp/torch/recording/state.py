@@ -19,7 +19,7 @@ _DEEPEST = 4
 
 @contextmanager
 def preserving(module: Module) -> Iterator[None]:
-    """Its attributes and their containers, its gradients, and the generator of random numbers."""
+    """Restores the module's attributes, containers and gradients, and the random generator."""
     containers: dict[int, tuple[_Container, list[Any]]] = {}
     tensors: dict[int, tuple[Tensor, Tensor, Tensor | None]] = {}
     for layer in module.modules():

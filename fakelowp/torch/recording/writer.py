@@ -32,7 +32,7 @@ class GraphWriter:
         self._rounded: set[ir.Value] = set()
 
     def _value(self, name: str, spec: Spec | None) -> ir.Value:
-        """Without a `spec` it is an object that only host nodes understand."""
+        """A new value. Without a `spec` it is an object that only host nodes understand."""
         if spec is None:
             return ir.Value(name=self._names.reserve(name))
         kind = ir.TensorType(ir.DataType.from_numpy(spec.dtype))

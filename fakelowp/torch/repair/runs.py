@@ -160,7 +160,7 @@ class ModuleRuns:
         return planned(self.module, self._trace, is_wide, self._half, self.is_cast)
 
     def applied_outputs(self, plan: Plan, used: set[tuple[str, Hook]]) -> Iterator[Any]:
-        """Of the repaired module, on the profile's device. `used` gets the hooks that cast."""
+        """The repaired module's outputs on the device. `used` gets the hooks that cast."""
         repaired = standalone.repair(_twin(self.module), {**plan, "inputs": [], "outputs": []})
         layers = dict(repaired.named_modules())
         for hook in plan["inputs"]:
@@ -177,7 +177,7 @@ class ModuleRuns:
     def final_plan(
         self, is_wide: Callable[[str], bool], used: Collection[tuple[str, Hook]] | None
     ) -> Plan:
-        """Without the hooks that never met float32, if those that did are known."""
+        """The plan without the hooks that never met float32, if those that did are known."""
         plan = self.plan(is_wide)
         for side, hooks in ("inputs", plan["inputs"]), ("outputs", plan["outputs"]):
             if used is not None:
@@ -197,7 +197,7 @@ class ModuleRuns:
         return None if tracer.trace.halves else results
 
     def to_onnx(self) -> onnx.ModelProto:
-        """For the shapes of the first batch, and without a cache among its outputs."""
+        """The model for the first batch's shapes, and without a cache among its outputs."""
         with self.module.register_forward_hook(lambda _, inputs, outputs: _tensors_in(outputs)):
             return to_onnx(self.module, copy.deepcopy(self.batches[0]))
 

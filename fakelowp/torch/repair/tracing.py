@@ -210,7 +210,7 @@ class Tracer(Dispatcher):
         return narrowed
 
     def _magnitude(self, x: Tensor) -> float:
-        """Of the finite values, without a mask's, which fit any format by saturating."""
+        """The largest finite magnitude, but for a mask's, which fits any format by saturating."""
         number = self._number(x)
         if number not in self._largest:
             values = self.in_float32(x).detach()

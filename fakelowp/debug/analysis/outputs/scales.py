@@ -28,7 +28,7 @@ _FRACTION_BITS, _EXPONENTS = 23, 256  # Of a float32.
 
 
 def scales_within(x: Array) -> Array | None:
-    """For float32 `x`, an array that broadcasts to it; None if it has only one scale."""
+    """The scale of each part of float32 `x`, broadcasting to it; None if it has only one."""
     largest = largest_magnitude(x)
     if largest <= _ORDINARY:
         return None

@@ -137,7 +137,7 @@ def _of_product(
 
 
 def _remedies(stage: Stage) -> tuple[Rule, Rule]:
-    """For an exact sum, and for that with operands of unlimited range too."""
+    """Rules for an exact sum, and for that with operands of unlimited range too."""
     numerics = stage.numerics
     format, attention = max(numerics.unit.inputs, key=lambda f: f.eps), numerics.attention
     exact_sum = Rule(

@@ -34,7 +34,7 @@ def identify_product(
     rng: np.random.Generator,
     constants: Sequence[int] = (),
 ) -> Identification:
-    """Of the loads and stores that fit, it prefers those of `known`."""
+    """Probes the operator as a product. Of loads and stores that fit, it prefers `known`'s."""
     takes_c = op_type == "Gemm"
 
     def product(a: Array, b: Array, c: Array) -> Array:

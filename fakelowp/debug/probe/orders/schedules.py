@@ -63,7 +63,7 @@ def boundary_lengths(schedule: Schedule) -> list[int]:
 
 
 class ScheduleLearner:
-    """It keeps the trees that it has read, for when it is asked again with other units."""
+    """Learns an order for each length. It keeps the trees that it has read, for other units."""
 
     def __init__(self, reader: TreeReader, also_tested: Sequence[int] = ()) -> None:
         """`also_tested` are lengths that the caller tests of its own accord."""
@@ -104,7 +104,7 @@ class ScheduleLearner:
 
 
 def _fitted(evidence: Mapping[int, list[Sample]], fitter: Fitter) -> Schedule:
-    """From the longest sums down, as short ones fit almost any order."""
+    """Fits orders from the longest sums down, as short ones fit almost any."""
     pieces: list[Piece] = []
     served: list[Sample] = []
     order: Order = SEQUENTIAL

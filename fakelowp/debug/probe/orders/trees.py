@@ -49,7 +49,7 @@ class Contrast(NamedTuple):
 
 
 def contrasts(lowest: int, highest: int, result: Format) -> list[Contrast]:
-    """For terms whose exponents can lie in this range. The last also suits sums kept in fp16."""
+    """The contrasts for terms with exponents in this range. The last also suits sums in fp16."""
     low = max(lowest, result.min_exponent, FP16.min_exponent)
     found = []
     for high in dict.fromkeys(min(highest, x) for x in (_BIGGEST_EXPONENT, FP16.max_exponent)):

@@ -96,7 +96,7 @@ class _Rung:
         return [layer for layer in family if self._layers.largest[layer] * headroom > limit]
 
     def _narrowed(self, kept: set[str], family: Sequence[str]) -> set[str]:
-        """Without the family's members that can go, unless too many have to be named then."""
+        """`kept` without the family's members that can go, unless too many must then be named."""
         is_cheap = self._limit is not None and self._layers.share(family) < _CHEAP_SHARE
         most = 1 if is_cheap else _MOST_SINGLED_OUT
         needed, left = self._beyond(family, _HEADROOM), kept

@@ -4,6 +4,8 @@ A graph spells them as nodes of their own, but a device runs them as the product
 float32. Rounded to fp16, the sum would overflow, and the product of two scales would vanish.
 """
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from fakelowp.graph.nodes import operator_of, with_nested
@@ -67,10 +69,13 @@ def _is_scale(factor: ir.Value, data: ir.Value) -> bool:
     """A second factor may as well be a gate, which has a value for each element of `data`."""
     if factor.shape is None or data.shape is None:
         return _source(factor).const_value is not None
-    return len(factor.shape) < min(2, len(data.shape)) or any(
-        mine == 1 and theirs != 1
-        for mine, theirs in zip(factor.shape[::-1], data.shape[::-1], strict=False)
-    )
+    return has_shape_of_scale(list(factor.shape), list(data.shape))
+
+
+def has_shape_of_scale(factor: Sequence[object], data: Sequence[object]) -> bool:
+    """Whether a factor of this shape serves several elements of the data."""
+    extents = zip(factor[::-1], data[::-1], strict=False)
+    return len(factor) < min(2, len(data)) or any(mine == 1 != theirs for mine, theirs in extents)
 
 
 def _join(scaling: ir.Node, data: ir.Value, scale: ir.Value) -> None:

@@ -125,7 +125,7 @@ def tan(x: Array) -> Array:
 
 
 def _angle(opposite: Array, adjacent: Array) -> Array:
-    """Of a right triangle. The series measures it from the nearest of 0, 45 and 90 degrees."""
+    """A right triangle's angle. The series measures it from the nearest of 0, 45 and 90 degrees."""
     short, long = np.minimum(opposite, adjacent), np.maximum(opposite, adjacent)
     near_diagonal = short > long * _TAN_EIGHTH_PI
     tangent = np.where(near_diagonal, (short - long) / (short + long), short / long)

@@ -217,7 +217,7 @@ def _odd_pairs(unit: OddPairSum, c: Array, a: Array, b: Array) -> Array:
         return np.where(np.abs(x) < format.smallest_normal, np.copysign(0.0, x), x)
 
     def rounded(x: Array) -> Array:
-        """To odd. What lies beyond float32's last binade becomes infinite all the same."""
+        """Rounds to odd. What lies beyond float32's last binade becomes infinite all the same."""
         odd = round_doubles(flushed(x, FP32), Conversion(FP32), "odd")
         return np.where(np.abs(x) >= _PRODUCT_OVERFLOW, x * np.inf, odd)
 

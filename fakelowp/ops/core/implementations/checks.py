@@ -13,7 +13,7 @@ from fakelowp.ops.core.implementations.operators import device_named
 
 
 def check_names(profile: Profile) -> None:
-    """So that a mistake shows at once, whichever operators a model has."""
+    """Looks up all that the profile names, so that a mistake shows at once in any model."""
     sources: list[Profile | Rule] = [profile, *profile.rules]
     for source in sources:
         parts = source.recipe.parts if isinstance(source.recipe, Recipe) else []

@@ -25,7 +25,7 @@ class FusedNode(NamedTuple):
     attributes: Mapping[str, Any]
 
     def input(self, position: int) -> Any:
-        """None for an optional input that the node leaves out, even at the end."""
+        """The input there; None for an optional one that the node leaves out, even at the end."""
         return self.inputs[position] if position < len(self.inputs) else None
 
 

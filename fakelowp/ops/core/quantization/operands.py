@@ -85,7 +85,7 @@ def _extremes(blocks: _Blocks, scaling: Scaling) -> dict[str, Term]:
 
 
 class _Factors(NamedTuple):
-    """For each block. A value is divided by `factor` if `divides`, and else multiplied."""
+    """Each block's factors. A value is divided by `factor` if `divides`, and else multiplied."""
 
     scale: Term
     factor: Term

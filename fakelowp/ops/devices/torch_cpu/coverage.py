@@ -38,7 +38,7 @@ def aten_name(ctx: Context) -> str:
 
 
 def result_format(ctx: Context) -> Format:
-    """That of the whole kernel: a step of one is float32 in any case."""
+    """The format of the whole kernel's result. A step of a kernel is float32 in any case."""
     dtype = next(iter(ctx.dtypes), None)
     own = ctx.numerics.load.format if dtype is None else DTYPE_FORMATS.get(dtype, FP32)
     return ctx.node.call.result or own

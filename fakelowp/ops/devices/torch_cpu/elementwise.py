@@ -74,7 +74,7 @@ def _add(operation: _Operation, ctx: Context, a: Array, b: Array) -> Any:
 
 
 def _multiply(operation: _Operation, ctx: Context, a: Array, b: Array) -> Any:
-    """So they do here, but for a factor or a divisor that is a single number."""
+    """Operands get the result's dtype first, but for a factor or a divisor that is one number."""
     if _is_plain(ctx):
         return NotImplemented
     stays = b.size == 1 and aten_name(ctx) in ("mul", "div")

@@ -149,13 +149,13 @@ def gelu(x: Term) -> Term:
 
 
 def scalar_gelu(x: Term, format: Format) -> Term:
-    """Of a 16-bit value. libm's erf rounds correctly where it shows, and ours can just miss."""
+    """GELU of a 16-bit value. libm's erf rounds correctly where it shows; ours can just miss."""
     return x * 0.5 * (1 + x.look_up_code(format, _gelu_erfs(format)))
 
 
 @cache
 def _gelu_erfs(format: Format) -> bytes:
-    """None is so near a tie that the host's float64 erf could matter."""
+    """erf for each code. No value is so near a tie that the host's float64 erf could matter."""
     with np.errstate(all="ignore"):
         inputs = np.arange(CODES, dtype=np.uint16).view(HALF_DTYPE_OF[format]).astype(np.float32)
         arguments = (inputs * np.float32(math.sqrt(0.5))).tolist()

@@ -67,7 +67,7 @@ def reduction_loops(
 
 
 def in_vector_code(shape: Sequence[int], strides: Sequence[int], width: int) -> Array | bool:
-    """For an element-wise kernel: a mask that broadcasts to `shape`, or one answer for all."""
+    """Marks what an element-wise kernel does in its vector loop; or one answer for all."""
     loops = _joined(_fastest_first(range(len(shape)), shape, strides), shape, strides)
     if not loops or loops[0].stride > 1 or loops[0].size < 2 * width or not all(shape):
         return False

@@ -27,7 +27,7 @@ _WEIGHT = 2  # Among the arguments of `native_layer_norm`.
 
 
 class _Moments(NamedTuple):
-    """Of `size` values: their mean, and the sum of their squared distances from it."""
+    """The mean of `size` values, and the sum of their squared distances from it."""
 
     size: int
     mean: Term

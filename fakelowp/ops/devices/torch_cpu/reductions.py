@@ -62,7 +62,7 @@ def _orders(first: Loop, second: Loop, width: int) -> list[tuple[slice, Order]]:
 
 
 def summed(x: Term, axes: Sequence[int], strides: Sequence[int], width: int) -> Term:
-    """With the axes kept. `strides` are those of the tensor that the kernel would be given."""
+    """The sum, with the axes kept. `strides` are those of the tensor that the kernel would get."""
     reduced, kept = reduction_loops(x.shape, strides, axes)
     if not reduced or not all(x.shape):
         return x.sum(axes, SEQUENTIAL)

@@ -28,7 +28,7 @@ def _check_shapes(scores: Array, labels: Array, weights: Array | None) -> None:
 
 
 def _counted(labels: Array, classes: int, ignore_index: int | None) -> Array:
-    """Where a label is not the one to ignore. Each of those must be a class."""
+    """Marks the labels that are not the one to ignore. Each of those must be a class."""
     counted = np.full(labels.shape, True) if ignore_index is None else labels != ignore_index
     strays = labels[counted & ((labels < 0) | (labels >= classes))]
     if strays.size:

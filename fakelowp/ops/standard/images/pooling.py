@@ -27,7 +27,7 @@ def _taps(x: Array, axes: Sequence[Axis], fill: float) -> Iterator[Array]:
 
 
 def window_sums(ctx: Context, x: Array, axes: Sequence[Axis]) -> Term:
-    """Of values that are rounded already, with the padding's zeros, in the profile's order."""
+    """Sums each window of rounded values, with the padding's zeros, in the profile's order."""
     taps, in_window = math.prod(axis.kernel for axis in axes), tuple(range(2, 2 + len(axes)))
     outputs = math.prod([*x.shape[:2], *(axis.windows for axis in axes)])
     longest_chain = chain_length(ctx.numerics.for_sum(taps, outputs).sums)

@@ -20,7 +20,7 @@ _FEWEST_ROWS = 96  # With fewer, laying out the keys for each block would take t
 
 
 def split_heads(x: Array, heads: int) -> Array:
-    """To [batch, heads, sequence, size], from that or from [batch, sequence, heads * size]."""
+    """`x` as [batch, heads, sequence, size], from that or from [batch, sequence, heads * size]."""
     if x.ndim == 4:
         return x
     if x.ndim != 3 or heads < 1:

@@ -27,7 +27,7 @@ def draw_scale(draw: CaseDrawer, shape: Shape = ()) -> Array:
 
 
 def _result_scale(draw: CaseDrawer, terms: int) -> Array:
-    """For a sum of this many products of codes, so that few results saturate."""
+    """A scale for a sum of this many products of codes, so that few results saturate."""
     return np.asarray(draw_scale(draw) * 2 ** (5 + terms.bit_length()))
 
 

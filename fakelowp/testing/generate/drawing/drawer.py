@@ -92,7 +92,7 @@ class CaseDrawer:
         return self.theme.batch or usual
 
     def attributes(self, *names: str) -> dict[str, Any]:
-        """These attributes, or all. Each is a `Literal`, or has a float or a flag as default."""
+        """Draws these attributes, or all. Each is a `Literal`, or a float or flag by default."""
         operator, drawn = newest_operator(self.op_type), {}
         for name in names or [name for name in operator.keywords if name != "outputs"]:
             default = operator.defaults[name]

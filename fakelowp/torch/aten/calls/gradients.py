@@ -49,7 +49,7 @@ def _role_in_batch(right: torch.Tensor) -> Role | None:
 
 
 def eager_role(op: Any, args: Sequence[Any], transposed: int | None) -> Role | None:
-    """For an operator of a backward pass. `transposed` identifies the last result of `t`."""
+    """The role of an operator in a backward pass. `transposed` is the last result of `t`."""
     if op is aten.bmm.default and autograd_engine.is_bmm_with_constant_right():
         return _role_in_batch(args[1])
     if op is not aten.mm.default:
@@ -69,7 +69,7 @@ def _traced_role(node: Node, forward: Node, order: dict[Any, int]) -> Role:
 
 
 def mark_roles(joint: GraphModule) -> None:
-    """In a graph that has both passes. A forward product stays one if a checkpoint repeats it."""
+    """Marks the gradients' products in a joint graph. What a checkpoint repeats is forward."""
     order = {node: index for index, node in enumerate(joint.graph.nodes)}
     forward: dict[int | None, Node] = {}
     batched: dict[int | None, list[Any]] = defaultdict(list)

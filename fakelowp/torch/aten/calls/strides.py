@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fakelowp.arithmetic.formats import DTYPE_FORMATS
-from fakelowp.arithmetic.per_node.selectors import ALIGNMENT
+from fakelowp.arithmetic.per_node.selectors import ALIGNMENT, layout_of
 from fakelowp.graph.passes.selection import CALL, LAYOUT, STRIDES
 from fakelowp.torch._private import OpOverload, schema, tree_leaves
 from fakelowp.torch.aten.calls.overloads import moves_data
@@ -53,7 +53,7 @@ def call_as_metadata(
 
 
 def with_example_shape(metadata: Mapping[str, str], shape: Sequence[int]) -> dict[str, str]:
-    """For a node that will see other sizes than those of its strides."""
+    """The metadata of a node that will see other sizes than those of its strides."""
     if CALL not in metadata or not shape:
         return dict(metadata)
     call = json.loads(metadata[CALL]) | {"shape": list(shape)}
@@ -80,7 +80,7 @@ def strides_as_metadata(target: Any, arguments: Any) -> dict[str, str]:
         a, b = tensors[left : left + 2]
         # A vector lies along k, as the rows of `a` do and the columns of a transposed `b`.
         transposed = a.ndim > 1 and _is_transposed(a), b.ndim == 1 or _is_transposed(b)
-        metadata[LAYOUT] = "".join("t" if is_so else "n" for is_so in transposed)
+        metadata[LAYOUT] = layout_of(*transposed)
     return metadata
 
 

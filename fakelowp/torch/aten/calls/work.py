@@ -108,7 +108,9 @@ def multiply_adds(op: OpOverload, args: Sequence[Any], returned: Any) -> int:
     if name not in _CONVOLUTIONS:
         return 0
     if name == "convolution_backward":
-        y, x, weights, transposed, times = *args[:3], args[7], sum(args[-1][:2])
+        y, x, weights, _, _, _, _, transposed, *_, wanted = args
+        times = sum(wanted[:2])  # Once for the input's gradient, and once for the weights'.
     else:
-        y, x, weights, transposed, times = returned, *args[:2], args[6], 1
+        x, weights, _, _, _, _, transposed, *_ = args
+        y, times = returned, 1
     return int(times * (x if transposed else y).numel() * math.prod(weights.shape[1:]))

@@ -34,7 +34,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _total(terms: Tensor, reduction: int, is_batched: bool) -> Tensor:
-    """Of a margin loss, whose terms have an axis for the rows and then one for the classes."""
+    """Reduces a margin loss, whose terms have an axis for the rows and then one for the classes."""
     losses = terms.flatten(1).sum(1) / terms.shape[1]
     if reduction == _NONE:
         return losses if is_batched else losses.reshape(())

@@ -48,7 +48,7 @@ checked = define("checked(Tensor x, Tensor bad, str reason) -> Tensor", lambda x
 
 
 def within(index: Tensor, size: int, what: str = "an index") -> Tensor:
-    """For an index that the CPU's kernel refuses unless it is from 0 to `size - 1`."""
+    """The index, checked as the CPU's kernel does: it must be from 0 to `size - 1`."""
     valid: Tensor = checked(index, (index < 0) | (index >= size), f"{what} is out of range")
     return valid
 

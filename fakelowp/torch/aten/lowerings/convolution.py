@@ -105,7 +105,7 @@ def _cropped(c: Call, x: Value, shape: _Ints) -> Value:
 
 
 def _batched(c: Call, x: Value) -> tuple[Value, int]:
-    """With a batch axis, and the number of spatial axes, which ends the operator's name."""
+    """`x` with a batch axis, and the number of spatial axes, which ends the operator's name."""
     rank = next(n for n in (1, 2, 3) if f"{n}d" in c.target.__name__)
     return c.reshape(x, (1, *x.shape)[-rank - 2 :]), rank
 

@@ -81,7 +81,7 @@ def attention_backward(
 
 
 def _laid_out_attention(q: Tensor, *others: Any) -> Tensor:
-    """With the strides of PyTorch's fused kernel, on which later views may rely."""
+    """Attention with the strides of PyTorch's fused kernel, on which later views may rely."""
     y = _attention(q, *others)
     return torch.empty_like(q).copy_(y) if y.ndim == 4 and y.shape == q.shape else y
 

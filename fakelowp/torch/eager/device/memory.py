@@ -8,6 +8,7 @@ import torch
 from fakelowp.torch._private import device_hooks, dispatch_keys, tensor_internals
 
 DEVICE = "fakelowp"
+_LOADING_PRIORITY = 5  # `torch.load` tries the lowest first, and PyTorch's own start at 10.
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 _BY_ROWS = torch.Tensor.crow_indices, torch.Tensor.col_indices
 _BY_COLUMNS = torch.Tensor.ccol_indices, torch.Tensor.row_indices
@@ -118,7 +119,7 @@ def guard_storages() -> None:
 
     storage.to = move
     torch.serialization.register_package(
-        5,
+        _LOADING_PRIORITY,
         lambda found: DEVICE if ours(found) else None,
         lambda found, location: device_storage(found) if location.startswith(DEVICE) else None,
     )

@@ -52,6 +52,8 @@ _COMPRESSED_METADATA = [
     "dense_dim", "copy_", "empty.memory_format", "empty_like", "resize_as_sparse_",
 ]  # fmt: skip
 
+_FILLS = "masked_fill", "full", "full_like"
+
 _libraries: list[torch.library.Library] = []
 
 
@@ -197,11 +199,7 @@ def _would_be_split(op: Any) -> bool:
         # Such as mish_backward, which has a kernel on the CPU and a formula for other devices.
         has_both = dispatch_keys.is_composite(op) and dispatch_keys.has_cpu_kernel(op)
         return has_both and can_lower(op) and not moves_data(op)
-    if op is torch.ops.aten._to_copy.default or base_name(op) in (
-        "masked_fill",
-        "full",
-        "full_like",
-    ):
+    if op is torch.ops.aten._to_copy.default or base_name(op) in _FILLS:
         return not out_names(op)
     if only_compares(op):
         return True

@@ -101,14 +101,14 @@ def copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def redescribe(op: Any, host_key: str, *args: Any, **kwargs: Any) -> Any:
-    """For an operator that touches only a tensor's description, and so needs no host tensor."""
+    """Runs an operator that touches only a tensor's description, and so needs no host tensor."""
     if places := current[0].places:
         places.note_gradient()
     return dispatch_keys.redispatch(op, host_key, *args, **kwargs)
 
 
 def zeros(size: Any, **options: Any) -> Tensor:
-    """For autograd's zeros that take no memory, which the device could not share with the host."""
+    """Real zeros for autograd's that take no memory, which the device could not share."""
     return torch.zeros(size, **options)
 
 

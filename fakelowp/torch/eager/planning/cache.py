@@ -1,6 +1,6 @@
 """Finds the plan for a call by its signature: all that its arguments say, but for their values."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,13 +25,21 @@ _NOT_PLAIN = "an input is not a dense, real tensor"
 _INDICES = torch.int32, torch.int64
 
 
+class _Facts(NamedTuple):
+    """What decides how an operator's signature is made and checked."""
+
+    takes_numbers: bool
+    may_index: bool
+    sees_address: bool
+
+
 class Plans:
     def __init__(self, emulation: Emulation, kernels: Kernels) -> None:
         self._emulation, self._kernels = emulation, kernels
         # Text says why there is no plan.
         self._known: dict[tuple[Any, ...], Plan | str] = {}
         # By id, since an operator's hash is computed in Python. PyTorch keeps operators alive.
-        self._facts: dict[int, tuple[bool, bool, bool]] = {}
+        self._facts: dict[int, _Facts] = {}
 
     def find(
         self, op: OpOverload, args: Args, kwargs: Kwargs, place: Place, shadows: Shadows | None
@@ -60,13 +68,10 @@ class Plans:
             raise Unsupported(plan)
         return plan, feeds
 
-    def _learn(self, op: OpOverload) -> tuple[bool, bool, bool]:
+    def _learn(self, op: OpOverload) -> _Facts:
         may_index = torch.Tag.pointwise not in op.tags and not is_product(op)
-        self._facts[id(op)] = (
-            takes_numbers(op, self._emulation.profile),
-            may_index,
-            sees_address(op),
-        )
+        with_numbers = takes_numbers(op, self._emulation.profile)
+        self._facts[id(op)] = _Facts(with_numbers, may_index, sees_address(op))
         return self._facts[id(op)]
 
     def _planned(

@@ -47,7 +47,7 @@ def _is_plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: Any
 
 
 def _convolution(op: OpOverload, args: Sequence[Any]) -> Any:
-    """None unless the operands are plainly of a kind that the CPU takes."""
+    """An example result; None unless the operands are plainly of a kind that the CPU takes."""
     tensors = [x for x in args if isinstance(x, Tensor)]
     if any(x.dtype != tensors[0].dtype or x.itemsize != 2 or not x.numel() for x in tensors):
         return None

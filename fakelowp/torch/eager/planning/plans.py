@@ -114,7 +114,7 @@ class Plan:
         labels: NodeLabels,
         profile: Profile,
     ) -> ir.Graph:
-        """Its outputs are the results at `_computed`, and then the tensors at `_updated`."""
+        """The call's graph. It gives the results at `_computed`, then those at `_updated`."""
         recorder, results = Recorder(typed=True, profile=profile), results_of(example)
         recorder.scope = op.__name__
         is_double = any(spec and spec.dtype == np.float64 for spec in results.specs)

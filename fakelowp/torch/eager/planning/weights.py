@@ -35,19 +35,9 @@ class Packing:
 
     def __init__(self, ctx: Context, like: Tensor) -> None:
         self.pack = ieee_defaults(ctx.pack)
-        self.key = (
-            _numbered(
-                (
-                    ctx.kernels,
-                    ctx.numerics.operands,
-                    ctx.numerics.load,
-                    ctx.numerics.quantized,
-                    like.dtype,
-                )
-            ),
-            tuple(like.shape),
-            like.stride(),
-        )
+        numerics = ctx.numerics
+        arithmetic = ctx.kernels, numerics.operands, numerics.load, numerics.quantized, like.dtype
+        self.key = _numbered(arithmetic), tuple(like.shape), like.stride()
         self.sample = tuple(slice(None, None, n // _SAMPLES_PER_AXIS + 1) for n in like.shape)
 
 

@@ -11,6 +11,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
+from fakelowp.graph.passes.marks.integer_epilogue import has_shape_of_scale
 from fakelowp.torch.aten.calls.work import is_product
 from fakelowp.torch.aten.table import base_name
 from fakelowp.torch.eager.tracking.shadows import Shadows
@@ -64,11 +65,4 @@ class IntegerEpilogues:
     def _scales_again(self, data: Any, factor: Any) -> bool:
         if not isinstance(data, Tensor) or self._scaled.get(data) is None:
             return False
-        return (
-            not isinstance(factor, Tensor)
-            or factor.ndim < min(2, data.ndim)
-            or any(
-                mine == 1 != theirs
-                for mine, theirs in zip(factor.shape[::-1], data.shape[::-1], strict=False)
-            )
-        )
+        return not isinstance(factor, Tensor) or has_shape_of_scale(factor.shape, data.shape)

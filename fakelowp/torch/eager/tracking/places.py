@@ -47,7 +47,7 @@ class Places:
         self._last_paths: WeakKeyDictionary[Module, str] = WeakKeyDictionary()
 
     def current(self, op: Any = None, args: Sequence[Any] = ()) -> Place:
-        """Of modules that no rule tells apart, the first stands for all, so they share plans."""
+        """The operator's place. Of modules that no rule tells apart, the first stands for all."""
         path, phase = self._exactly()
         self.has_met_operator, self.path = True, path
         if path not in self._stand_ins:

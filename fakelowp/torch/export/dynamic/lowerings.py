@@ -32,7 +32,7 @@ class DynamicCall:
     shapes: Sequence[Sequence[Any]]
 
     def op(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
-        """For a node whose result has the dtype and the rank of the operator's."""
+        """Records a node whose result has the dtype and the rank of the operator's."""
         return self.recorder.op(op_type, *inputs, specs=[self.result], **attributes)
 
     def range(self, start: Any, end: Any, step: Any = 1) -> Value:

@@ -37,7 +37,7 @@ class Sizes:
 
     @contextmanager
     def _apart(self) -> Iterator[None]:
-        """So that no selector takes them for a part of the operator that needs them."""
+        """Records sizes in their own scope, so that no selector takes them for the operator."""
         recorder = self._recorder
         before, recorder.scope, recorder.metadata = (recorder.scope, recorder.metadata), "size", {}
         try:

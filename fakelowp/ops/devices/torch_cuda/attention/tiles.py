@@ -22,7 +22,7 @@ def tiles(keys: int, size: int) -> list[slice]:
 
 
 def product(ctx: Context, a: Array, b: Array, start: Term | None = None) -> Term:
-    """On the tensor cores. Rules that split cuBLAS's products do not reach these."""
+    """A product on the tensor cores. Rules that split cuBLAS's products do not reach these."""
     sums = None if start is None else ctx.starting(start)
     return ctx.float32(ctx.matmul(a, b, TO_FP32, sums, SEQUENTIAL))
 

@@ -32,7 +32,7 @@ def strides_of(ctx: Context, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def offset_once_contiguous(ctx: Context, shape: Sequence[int]) -> int:
-    """For a kernel that copies its input, unless that is contiguous."""
+    """The offset that a kernel sees if it copies its input unless that is contiguous."""
     axes = zip(shape, strides_of(ctx, shape), contiguous_strides(shape), strict=True)
     is_contiguous = all(extent == 1 or given == usual for extent, given, usual in axes)
     return ctx.node.call.offset if is_contiguous else 0
@@ -52,5 +52,5 @@ def by_misalignment(
 
 
 def padded(rows: Array, multiple: int) -> Array:
-    """With zeros at the end. They change no sum, as each starts from +0."""
+    """The rows with zeros at the end. Those change no sum, as each starts from +0."""
     return np.pad(rows, ((0, 0), (0, -rows.shape[1] % multiple)))
