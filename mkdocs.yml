@@ -20,6 +20,8 @@ theme:
   font: false  # Fonts would come from the network.
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [tools/site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -47,13 +49,17 @@ nav:
   - Overview: index.md
   - Tutorial: tutorial.md
   - Getting started: getting-started.md
-  - Guides:
+  - Guides for models:
       - Which profile to pick: choosing-a-profile.md
-      - Why my GPU still differs: gpu-differs.md
       - Run a PyTorch model: pytorch.md
       - Find what goes wrong: debugging.md
       - Repair a model: tuning.md
       - Quantise: quantization.md
+      - Why my GPU still differs: gpu-differs.md
+      - Come from Caffe2: caffe2.md
+      - Upgrade from 0.1.0: upgrading.md
+  - Guides for devices:
+      - Add a backend: extending.md
       - Test a kernel or a chip: testing.md
       - Test without equal bits: bounds.md
       - Keep results in golden files: golden.md
@@ -62,9 +68,6 @@ nav:
       - Describe a device: devices.md
       - Identify a device: probing.md
       - Record a device: capture.md
-      - Add a backend: extending.md
-      - Come from Caffe2: caffe2.md
-      - Upgrade from 0.1.0: upgrading.md
   - Concepts:
       - How a device rounds: concepts.md
       - Profiles, rules and formats: arithmetic.md

@@ -9,7 +9,7 @@ import griffe
 
 # "Example:" above indented code. Griffe would take the code for prose.
 _EXAMPLE = re.compile(r"^Example:\n((?:(?:    .*)?(?:\n|\Z))+)", re.MULTILINE)
-_FUNCTION_MAKERS = "_unary(", "_binary("
+_MAKERS = "_unary(", "_binary("
 
 
 class Docstrings(griffe.Extension):
@@ -17,27 +17,40 @@ class Docstrings(griffe.Extension):
         if obj.docstring:
             obj.docstring.value = _EXAMPLE.sub(_fenced, obj.docstring.value)
 
-    def on_attribute_instance(
-        self, *, attr: griffe.Attribute, agent: griffe.Visitor | griffe.Inspector, **_: Any
+    def on_module_members(
+        self, *, mod: griffe.Module, agent: griffe.Visitor | griffe.Inspector, **_: Any
     ) -> None:
-        """`ops.relu` and its like get their docstrings when they are made."""
-        if attr.module.path == "fakelowp.ops.api.layers" and str(attr.value).startswith(
-            _FUNCTION_MAKERS
-        ):
-            text = inspect.getdoc(griffe.dynamic_import(attr.path)) or ""
-            attr.value = None
-            attr.docstring = griffe.Docstring(
-                text,
-                parent=attr,
-                parser=agent.docstring_parser,
-                parser_options=agent.docstring_options,
-            )
+        """`ops.relu` and its like are made at run time, with their signatures and docstrings."""
+        if mod.path != "fakelowp.ops.api.layers":
+            return
+        for name, member in list(mod.members.items()):
+            if isinstance(member, griffe.Attribute) and str(member.value).startswith(_MAKERS):
+                mod.set_member(name, _described(griffe.dynamic_import(member.path), agent))
 
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
         """`fl.verify` passes its keywords on, and borrows its docstring."""
         wrapper = pkg["debug.verification.verify"]
         wrapped = pkg["testing.verify.verification.verify"]
         wrapper.docstring, wrapper.parameters = wrapped.docstring, wrapped.parameters
+
+
+def _described(function: Any, agent: griffe.Visitor | griffe.Inspector) -> griffe.Function:
+    parameters = (
+        griffe.Parameter(
+            p.name,
+            kind=griffe.ParameterKind[p.kind.name.lower()],
+            default=None if p.default is p.empty else repr(p.default),
+        )
+        for p in inspect.signature(function).parameters.values()
+    )
+    return griffe.Function(
+        function.__name__,
+        parameters=griffe.Parameters(*parameters),
+        returns="ArrayLike",
+        docstring=griffe.Docstring(
+            function.__doc__, parser=agent.docstring_parser, parser_options=agent.docstring_options
+        ),
+    )
 
 
 def _fenced(example: re.Match[str]) -> str:

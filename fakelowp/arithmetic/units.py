@@ -166,6 +166,7 @@ class AlignedSum(BlockUnit):
 
     @property
     def result(self) -> Format:
+        """What a block's sum is rounded to: the output's format with `result_bits`."""
         return Format(self.output.exponent_bits, self.result_bits)
 
 
@@ -201,6 +202,7 @@ class WidenedSum(BlockUnit):
 
     @property
     def step(self) -> AlignedSum:
+        """The fp16 unit that takes each half of a block."""
         return AlignedSum(
             FP16,
             block=self.block // 2,

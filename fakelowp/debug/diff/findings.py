@@ -126,6 +126,7 @@ class Diff:
 
     @property
     def ok(self) -> bool:
+        """Whether it passed. An inconclusive result is not ok."""
         return self.status == "passed"
 
     @property

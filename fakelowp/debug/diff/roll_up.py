@@ -36,14 +36,17 @@ class ModuleFinding:
 
     @property
     def cause(self) -> Cause:
+        """The cause that the findings share."""
         return self.findings[0].cause
 
     @property
     def source(self) -> Source | None:
+        """Their line of the model's source, if that is known."""
         return self.findings[0].source
 
     @property
     def phase(self) -> Phase:
+        """The pass in which they arise."""
         return self.findings[0].phase
 
     @property
@@ -59,6 +62,7 @@ class ModuleFinding:
 
     @property
     def heading(self) -> str:
+        """One line with the place, the cause and the number of nodes."""
         phase = "" if self.phase == "forward" else " of the backward pass"
         return f"{self._place}: {self.cause} in {counted(len(self.findings), 'node')}{phase}"
 

@@ -55,22 +55,33 @@ Args:
 Returns:
     The exact results as float32, in the kind of array that came in.
 
-Example: `fl.ops.{call}, profile="h100-bf16")`.
+Examples:
+    >>> fl.ops.{name}({arguments}, profile="h100-bf16").tolist()
+    {result}
 """
 
 
-def _unary(name: str, doc: str) -> Any:
+def _documented(
+    function: Any, name: str, summary: str, operands: str, example: tuple[str, str]
+) -> Any:
+    arguments, result = example
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = _DOCSTRING.format(
+        summary=summary, operands=operands, name=name, arguments=arguments, result=result
+    )
+    return function
+
+
+def _unary(name: str, doc: str, *, example: tuple[str, str]) -> Any:
     def function(
         x: ArrayLike, *, profile: ProfileLike = DEFAULT_PROFILE, backend: str = "native"
     ) -> ArrayLike:
         return like(run_operator(name, profile, backend, *as_operands(profile, x=x)), x)
 
-    function.__name__ = function.__qualname__ = name.lower()
-    function.__doc__ = _DOCSTRING.format(summary=doc, operands=_X, call=f"{name.lower()}(x")
-    return function
+    return _documented(function, name.lower(), doc, _X, example)
 
 
-def _binary(name: str, doc: str) -> Any:
+def _binary(name: str, doc: str, *, example: tuple[str, str]) -> Any:
     def function(
         a: ArrayLike,
         b: ArrayLike,
@@ -91,21 +102,29 @@ def _binary(name: str, doc: str) -> Any:
             y = run_operator("CastLike", chosen, backend, y, np.zeros((), dtype))
         return like(y, a, b)
 
-    function.__name__ = function.__qualname__ = name.lower()
-    function.__doc__ = _DOCSTRING.format(
-        summary=doc, operands=_A_AND_B, call=f"{name.lower()}(a, b"
-    )
-    return function
+    return _documented(function, name.lower(), doc, _A_AND_B, example)
 
 
-relu = _unary("Relu", "max(x, 0); NaN and -0 pass through.")
-sigmoid = _unary("Sigmoid", "1 / (1 + exp(-x)); under `nnpi`, from its table.")
-tanh = _unary("Tanh", "tanh(x); under `nnpi`, from its table.")
-swish = _unary("Swish", "x * sigmoid(x); under `nnpi`, from its table.")
-add = _binary("Add", "a + b, with broadcasting.")
-sub = _binary("Sub", "a - b, with broadcasting.")
-mul = _binary("Mul", "a * b, with broadcasting.")
-div = _binary("Div", "a / b, with broadcasting.")
+relu = _unary(
+    "Relu", "max(x, 0); NaN and -0 pass through.", example=("[-1.0, 0.1]", "[0.0, 0.10009765625]")
+)
+sigmoid = _unary(
+    "Sigmoid",
+    "1 / (1 + exp(-x)); under `nnpi`, from its table.",
+    example=("[0.0, 7.0]", "[0.5, 1.0]"),
+)
+tanh = _unary(
+    "Tanh", "tanh(x); under `nnpi`, from its table.", example=("[0.5, 4.0]", "[0.462890625, 1.0]")
+)
+swish = _unary(
+    "Swish",
+    "x * sigmoid(x); under `nnpi`, from its table.",
+    example=("[1.0, 7.0]", "[0.73046875, 7.0]"),
+)
+add = _binary("Add", "a + b, with broadcasting.", example=("256.0, [1.0, 2.0]", "[256.0, 258.0]"))
+sub = _binary("Sub", "a - b, with broadcasting.", example=("256.0, [0.25, 1.0]", "[256.0, 255.0]"))
+mul = _binary("Mul", "a * b, with broadcasting.", example=("17.0, [15.0, 17.0]", "[255.0, 288.0]"))
+div = _binary("Div", "a / b, with broadcasting.", example=("1.0, [2.0, 3.0]", "[0.5, 0.333984375]"))
 
 
 def logit(

@@ -47,10 +47,12 @@ class TrainingState:
 
     @property
     def seed(self) -> int:
+        """What all random bits derive from."""
         return self._seed
 
     @property
     def step(self) -> int:
+        """The number of the current step."""
         return self._step
 
     def advance(self) -> None:

@@ -67,6 +67,7 @@ class Comparison(ShownAsText):
 
     @property
     def ok(self) -> bool:
+        """Whether no element mismatches. An inconclusive comparison is ok; `status` tells."""
         return not self.mismatches
 
     def __bool__(self) -> bool:

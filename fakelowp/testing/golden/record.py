@@ -69,12 +69,14 @@ class Replay(ShownAsText):
 
     @property
     def status(self) -> Literal["passed", "failed", "inconclusive"]:
+        """It fails if an output differs, and is inconclusive if the backend showed nothing."""
         if self.problems:
             return "failed"
         return "inconclusive" if self.doubt else "passed"
 
     @property
     def ok(self) -> bool:
+        """Whether it passed. An inconclusive result is not ok."""
         return self.status == "passed"
 
     def __bool__(self) -> bool:

@@ -61,6 +61,7 @@ class Verification(ShownAsText):
 
     @property
     def ok(self) -> bool:
+        """Whether it passed. An inconclusive result is not ok."""
         return self.status == "passed"
 
     def __bool__(self) -> bool:

@@ -40,6 +40,7 @@ class Case:
 
     @property
     def feeds(self) -> dict[str, Array]:
+        """The model's inputs, by name."""
         return {name: x for name, x in self.tensors.items() if name not in self.constants}
 
     @cached_property
