@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,7 @@ from fakelowp.errors import ProfileError
 
 FORMAT_VERSION = 2
 MAX_FILE_BYTES = 1 << 24  # A table of every 16-bit code takes about 2 MB.
+_LONGEST_QUOTE = 100
 _KEYS_OF_VERSION_1 = {
     "name", "storage", "unit", "saturate", "saturate_constants", "split_k", "split_k_tile",
     "promotion_interval", "bias", "operators", "fusions", "evidence",
@@ -114,6 +116,8 @@ def profile_from_toml(text: str, default_name: str = "custom") -> Profile:
     try:
         table = _lowered(tomllib.loads(text))
         version = table.pop("format_version", None)
+        if isinstance(version, str):
+            raise ProfileError(f"format_version is the text {version!r}; a number has no quotes")
         if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
             raise ProfileError(
                 f"format_version is {'missing' if version is None else repr(version)};"
@@ -123,9 +127,16 @@ def profile_from_toml(text: str, default_name: str = "custom") -> Profile:
             Profile, {"name": default_name} | (_migrated(table) if version == 1 else table)
         )
     except tomllib.TOMLDecodeError as error:
-        raise ProfileError(f"not valid TOML: {error}") from None
+        raise ProfileError(f"not valid TOML: {error}{_quoted_line(text, error)}") from None
     except RecursionError:
         raise ProfileError("tables are nested too deeply") from None
+
+
+def _quoted_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """In ASCII, which shows a no-break space or a curly quote for what it is."""
+    place = re.search(r"at line (\d+), column \d+\)$", str(error))
+    lines = text.replace("\r\n", "\n").split("\n")
+    return f": {lines[int(place[1]) - 1][:_LONGEST_QUOTE]!a}" if place else ""
 
 
 def _migrated(table: dict[str, Any]) -> dict[str, Any]:

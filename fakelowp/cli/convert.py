@@ -21,7 +21,7 @@ def convert(
     from fakelowp.caffe2 import NetError, to_onnx
     from fakelowp.errors import ModelError
 
-    claim_output(output, ".onnx", ".pb")
+    claim_output(output, ".onnx")
     shapes = {}
     for text in shape or ():
         name, _, extents = text.rpartition("=")

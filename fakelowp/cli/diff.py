@@ -58,7 +58,7 @@ def diff(
     from fakelowp.cli.common import display, models, plugins
     from fakelowp.debug.diff import diffing
 
-    claim_output(html, ".html", ".htm")
+    claim_output(html, ".html")
     claim_output(save, ".golden", makes_folder=True)
     source, batches = models.open_with_batches(model, inputs, dim, seed)
     if dumps and models.generates(model, inputs):

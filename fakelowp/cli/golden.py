@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from fakelowp._files import claim_output
+from fakelowp._files import claim_folder, claim_output
 from fakelowp._messages import counted, lines_of, one_line, printable, printable_lines
 from fakelowp.cli.common import hex_export, options
 from fakelowp.errors import InputError
@@ -167,6 +167,7 @@ def export(
     """Write a case in the layout of ONNX's tests: model.onnx and test_data_set_0."""
     from fakelowp.testing.golden import Golden
 
+    claim_folder(output)
     if as_hex:
         hex_export.write_hex(file, output, formats or [])
     elif formats:

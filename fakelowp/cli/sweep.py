@@ -34,7 +34,7 @@ def sweep(
     from fakelowp.cli.common import display, models, plugins
     from fakelowp.debug import sweep as sweeping
 
-    claim_output(html, ".html", ".htm")
+    claim_output(html, ".html")
     function = plugins.imported(metric) if metric else sweeping.relative_error
     if not callable(function):
         raise ValueError(f"--metric {metric} is not a function")

@@ -1,5 +1,6 @@
 """What commands do to the files that they are given."""
 
+import io
 import os
 import sys
 import zipfile
@@ -9,9 +10,13 @@ import numpy as np
 import onnx
 import pytest
 
+import fakelowp as fl
+from fakelowp.arithmetic.devices.mufu.files import write_table
 from fakelowp.graph.io.tensors import tensor_files
+from fakelowp.testing import Golden
 
 from support.models import f32, normal, parse
+from support.mufu import synthetic_table
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 SQUARE = "(float[1] x) => (float[1] y) { s = Mul(x, x) y = Sqrt(s) }"
@@ -59,7 +64,7 @@ def test_no_command_writes_over_what_it_reads(cli, line):
     before = contents()
     status, _, error = cli(*line.split())
     assert (status, "is both read and written" in error) == (2, True), error
-    assert contents().items() >= before.items()
+    assert contents() == before
 
 
 def test_a_plug_in_is_an_input_too(cli, monkeypatch):
@@ -70,10 +75,32 @@ def test_a_plug_in_is_an_input_too(cli, monkeypatch):
     assert "is both read and written" in cli(*line.split())[2]
 
 
+def test_so_is_what_it_imports(cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("own_limits.py").write_text("LIMIT = 0\n")
+    Path("own_score.py").write_text("import own_limits\ndef f(outputs, baseline): return 0\n")
+    Path("report").symlink_to("own_limits.py")
+    line = "sweep m.onnx --profile fp32 --metric own_score:f --html report"
+    assert "own_limits.py is both read and written" in cli(*line.split())[2]
+
+
+def test_so_is_the_mufu_table(cli, monkeypatch):
+    write_table(synthetic_table(), Path("table"))
+    monkeypatch.setenv("FAKELOWP_MUFU", "table")
+    onnx.save(parse("(float[1] x) => (y) { y = Exp(x) }"), "exp.onnx")
+    line = "run exp.onnx --profile torch-h100 -o table"
+    assert "table is both read and written" in cli(*line.split())[2]
+
+
 @pytest.mark.parametrize(
     "line",
     [
         "run m.onnx -o out.json",
+        "run m.onnx -o out.mat",
+        "convert net.pb -o out.pt",
+        "capture cpu -o out.npz",
+        "probe-device native --storage fp16 -o out.yaml",
+        "golden export case.golden -o out.zip",
         "diff m.onnx --html out.pdf",
         "diff m.onnx --save out.onnx",
         "tune m.onnx -o out.pt",
@@ -84,6 +111,39 @@ def test_a_plug_in_is_an_input_too(cli, monkeypatch):
 def test_an_output_is_not_given_another_kinds_name(cli, line):
     status, _, error = cli(*line.split())
     assert (status, "would be misnamed" in error) == (2, True)
+
+
+def test_nor_by_a_function():
+    feeds = {"x": f32(300)}
+    results = Golden.record("m.onnx", feeds), fl.diff("m.onnx", feeds).findings[0]
+    for result in *results, fl.tune("m.onnx", feeds):
+        with pytest.raises(ValueError, match="would be misnamed"):
+            result.save("in.npz")
+        result.save("out.bin")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run missing.onnx -o no/out.npz", "no/out.npz: No such file"),
+        ("run missing.onnx -o dangling", "dangling: No such file"),
+        ("run missing.onnx -o loop", "loop: Too many levels of symbolic links"),
+        ("capture nothing -o m.onnx/new/out.golden", "out.golden: Not a directory"),
+        ("golden export missing.golden -o m.onnx/case", "case: Not a directory"),
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_first(cli, line, message):
+    Path("dangling").symlink_to("no/out.npz")
+    Path("loop").symlink_to("loop")
+    assert message in cli(*line.split())[2]
+
+
+def test_an_output_may_be_a_pipe(cli):
+    reader, writer = os.pipe()
+    assert cli("run", "m.onnx", "--inputs", "in.npz", "-o", f"/dev/fd/{writer}")[0] == 0
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        assert list(np.load(io.BytesIO(pipe.read()))) == ["y"]
 
 
 def test_saving_keeps_a_files_mode(cli):
@@ -113,6 +173,8 @@ def test_names_stay_inside_an_archive_and_come_back():
         ("a.onnx", onnx.printer.to_text(parse(SQUARE)), "run a.onnx", "in a text format"),
         ("a.onnx", str(parse(SQUARE)), "run a.onnx", "in a text format"),
         ("a.json", "[1e999]", "run m.onnx --inputs a.json", "1e999 is beyond the range"),
+        ("a.toml", "name =\xa0'a'", "profiles a.toml", "name =\\xa0'a'"),
+        ("a.toml", "format_version = '2'", "profiles a.toml", "a number has no quotes"),
         ("a.json", "[1]", "run m.onnx --inputs lr=3/a.json", "there is no file lr=3/a.json"),
     ],
     ids=lambda value: value[:20],
@@ -121,6 +183,31 @@ def test_the_message_names_the_cause(cli, name, content, line, message):
     Path(name).write_text(content)
     status, _, error = cli(*line.split())
     assert (status, message in error) == (2, True), error
+
+
+def test_an_archive_may_have_been_packed_by_a_desktop():
+    with zipfile.ZipFile("in.npz", "a") as archive:
+        for name in "__MACOSX/", "__MACOSX/._x.npy", ".DS_Store", "Thumbs.db":
+            archive.writestr(name, "")
+    assert tensor_files.read_arrays(Path("in.npz")) == {"x": 300}
+
+
+def test_safetensors_may_be_in_shards(cli):
+    Path("shards").mkdir()
+    tensor_files.save_arrays(Path("shards/in-00001-of-00001.safetensors"), {"x": f32(3)})
+    (index := Path("shards/in.safetensors.index.json")).write_text('{"weight_map": {}}')
+    assert cli("run", "m.onnx", "--inputs", "shards", "-o", "out.npz")[0] == 0
+    assert np.load("out.npz")["y"] == 3
+    assert "give the folder" in cli("run", "m.onnx", "--inputs", index)[2]
+
+
+def test_a_file_is_not_read_in_part_or_as_another_kind(cli):
+    with open("twice.npy", "wb") as file:
+        np.save(file, f32(1))
+        np.save(file, f32(2))
+    Path("in.npz").rename("archive.bin")
+    assert "holds several arrays" in cli("run", "m.onnx", "--inputs", "twice.npy")[2]
+    assert "is a zip archive" in cli("run", "m.onnx", "--inputs", "archive.bin")[2]
 
 
 def test_a_path_may_have_an_equals_sign(cli):

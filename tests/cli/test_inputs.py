@@ -104,7 +104,7 @@ def test_a_repeated_name_starts_a_batch(cli):
         ("t.json", '{"x": [[1], [1, 2]]}', "the rows of x differ in length"),
         ("t.json", '{"x": [1, null]}', "x holds null"),
         ("t.json", '{"x": [1, "2"]}', 'x holds "2"'),
-        ("t.json", '{"x": ["1"]}', "has dtype object, but the model takes float32"),
+        ("t.json", '{"x": ["1"]}', "holds text, but the model takes float32"),
         ("t.json", '{"x": [1], "x": [2]}', "'x' is given 2 times"),
         ("t.json", '{"x": [1,]}', "line 1 column"),
         pytest.param("t.json", "[" * 100_000, "t.json cannot be read", id="deep"),

@@ -11,7 +11,7 @@ from typing import Any
 
 from fakelowp._batches import is_module
 from fakelowp._messages import one_line
-from fakelowp.cli.common.plugins import note_source
+from fakelowp.cli.common.plugins import note_sources
 from fakelowp.errors import FakelowpError, ModelError
 
 _FACTORY = re.compile(r"(?P<where>[\w.]+|.+\.py):(?P<function>[^\W\d][\w.]*)")
@@ -31,7 +31,7 @@ def call_factory(model: Path) -> tuple[Any, list[Any]]:
         where = Path(where).stem
     with blaming_factory(model):
         made = resolve_name(f"{where}:{function}")()
-    note_source(where)
+    note_sources()
     if not (isinstance(made, tuple | list) and len(made) == 2 and is_module(made[0])):
         parts = made if isinstance(made, tuple | list) else [made]
         raise ModelError(

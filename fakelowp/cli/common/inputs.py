@@ -24,7 +24,13 @@ from fakelowp.graph.io.tensors.bit_patterns import (
     split_dtype,
     usual_dtype,
 )
-from fakelowp.graph.io.tensors.tensor_files import NAMELESS, READERS, is_text, read_arrays
+from fakelowp.graph.io.tensors.tensor_files import (
+    NAMELESS,
+    READERS,
+    holds_arrays,
+    is_text,
+    read_arrays,
+)
 from fakelowp.graph.runtime.feeds import Input
 from fakelowp.kernels import reference
 from fakelowp.kernels.float_state import ieee_defaults
@@ -100,7 +106,7 @@ def _files_in(folder: Path, names: Sequence[str]) -> list[Path]:
     files = [
         path
         for path in sorted(folder.iterdir())
-        if path.suffix.lower() in READERS and not re.match(r"\.|output_\d+\.pb", path.name)
+        if holds_arrays(path) and not re.match(r"\.|output_\d+\.pb", path.name)
     ]
     if not files:
         raise InputError(f"{folder} has no file that ends in {', '.join(READERS)}")
@@ -184,7 +190,8 @@ def _converted(x: Array, dtype: np.dtype[Any] | None, label: str) -> Array:
     if dtype is None or x.dtype == dtype or (dtype.kind == "O" and x.dtype.kind in "SU"):
         return x
     if not all(is_float(kind) or kind.kind in "biu" for kind in (x.dtype, dtype)):
-        raise InputTypeError(f"{label} has dtype {x.dtype}, but the model takes {dtype}")
+        held = "holds text" if x.dtype.kind in "OSU" else f"has dtype {x.dtype}"
+        raise InputTypeError(f"{label} {held}, but the model takes {dtype}")
     if is_float(x.dtype) and dtype in DTYPE_FORMATS:
         converted = reference.round(x.astype(np.float64), Conversion(DTYPE_FORMATS[dtype]))
         unrepresentable = np.isfinite(converted) != np.isfinite(x)

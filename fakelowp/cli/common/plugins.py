@@ -1,12 +1,13 @@
 """Backends and functions that the command line names as module:object."""
 
+import inspect
 import os
 import sys
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from fakelowp._files import checked_input
+from fakelowp._files import note_input
 from fakelowp.graph.backends import Backend, BackendLike, instantiate
 from fakelowp.graph.foreign import blaming
 
@@ -38,14 +39,16 @@ def imported(name: str) -> Any:
     sys.path.append(os.getcwd())
     with blaming(name, "being imported"):
         found = resolve_name(name)
-    note_source(name.partition(":")[0])
+    note_sources()
     return found
 
 
-def note_source(module: str) -> None:
-    """The user's own code is an input too."""
-    if file := getattr(sys.modules.get(module), "__file__", None):
-        checked_input(Path(file), ValueError)
+def note_sources() -> None:
+    """The user's own code is an input too, and so is whatever that has imported."""
+    for module in list(sys.modules.values()):
+        # Not by getattr, which makes a lazy module load itself.
+        if isinstance(file := inspect.getattr_static(module, "__file__", None), str):
+            note_input(Path(file))
 
 
 def find_function(name: str) -> Any:

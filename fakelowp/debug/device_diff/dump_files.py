@@ -23,7 +23,7 @@ from fakelowp.errors import InputError
 from fakelowp.graph.io.tensors.bit_patterns import DType, get_dtype, split_dtype
 from fakelowp.graph.io.tensors.tensor_files import (
     NAMELESS,
-    READERS,
+    holds_arrays,
     is_text,
     read_arrays,
     read_json,
@@ -107,7 +107,7 @@ def _dumps_in(source: DumpsLike, names: DumpsLike | None) -> Iterator[Dump]:
         relative = path.relative_to(root)
         is_hidden = any(part.startswith((".", "__MACOSX")) for part in relative.parts)
         is_map = any(path.resolve() == other.resolve() for other in maps)
-        if path.suffix.lower() in READERS and not (is_hidden or is_map or path.is_dir()):
+        if holds_arrays(path) and not (is_hidden or is_map or path.is_dir()):
             is_opened = path.suffix.lower() in _NAMING_THEIR_ARRAYS
             yield from _dumps_of(path, relative.as_posix(), is_opened)
 

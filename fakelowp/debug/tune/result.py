@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import onnx
 
-from fakelowp._files import write_atomically
+from fakelowp._files import checked_suffix, write_atomically
 from fakelowp._messages import ShownAsText, counted, printable_lines
 from fakelowp.arithmetic.profile_files import profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
@@ -91,9 +91,9 @@ class Tuning(ShownAsText):
 
         Args:
             path: ".toml" is the profile, and ".py" a file whose `apply(module)` needs only
-                PyTorch. Any other is the ONNX model; one over 2 GiB gets its weights in PATH.data.
+                PyTorch. ".onnx", or none, is the model; over 2 GiB, its weights go to PATH.data.
         """
-        path = Path(path)
+        path = checked_suffix(Path(path), ".onnx", ".toml", ".py")
         if path.suffix.lower() == ".py":
             plan = self._checked_plan()
             from fakelowp.torch.repair import patches

@@ -172,5 +172,6 @@ def _resolve(location: Path, model: Path) -> Path:
     if location.is_absolute() or ".." in location.parts or not inside:
         raise ModelError(f"its location, {str(location)!r}, leads out of the model's folder")
     if not file.is_file():
-        raise ModelError(f"there is no file {str(location)!r} beside the model")
+        link = f", which is a link to {model.readlink()}" if model.is_symlink() else ""
+        raise ModelError(f"there is no file {str(location)!r} beside the model{link}")
     return file

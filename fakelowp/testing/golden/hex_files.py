@@ -18,7 +18,7 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from fakelowp._files import write_atomically
+from fakelowp._files import write_folder
 from fakelowp._messages import unknown
 from fakelowp._types import Array
 from fakelowp.arithmetic.conversions import Conversion
@@ -94,19 +94,16 @@ def export_hex(case: Golden, folder: Path, formats: Mapping[str, str]) -> list[H
         }
         for x in files
     ]
-    folder.mkdir(parents=True, exist_ok=True)
-    for x in files:
-        write_atomically(folder / x.file, _lines(x.codes(), x.bits))
-    write_atomically(folder / INDEX, f"{json.dumps(index, indent=2)}\n".encode())
-    written = {x.file for x in files}
-    for path in folder.iterdir():
-        if _HEX_FILE.fullmatch(path.name) and path.name not in written:
-            path.unlink()
+    contents = {x.file: _lines(x) for x in files}
+    write_folder(
+        folder, {**contents, INDEX: f"{json.dumps(index, indent=2)}\n".encode()}, _HEX_FILE
+    )
     return files
 
 
-def _lines(codes: Array, bits: int) -> Iterator[bytes]:
-    shifts = np.arange(0, bits, 4, dtype=codes.dtype)[::-1]
+def _lines(x: HexFile) -> Iterator[bytes]:
+    codes = x.codes()
+    shifts = np.arange(0, x.bits, 4, dtype=codes.dtype)[::-1]
     for start in range(0, codes.size, _LINES_AT_ONCE):
         digits = _DIGITS[codes[start : start + _LINES_AT_ONCE, None] >> shifts & 0xF]
         yield np.pad(digits, [(0, 0), (0, 1)], constant_values=ord("\n")).tobytes()

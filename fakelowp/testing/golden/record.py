@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from fakelowp._files import write_atomically
+from fakelowp._files import checked_suffix, write_atomically, write_folder
 from fakelowp._messages import ShownAsText, lines_of, listing, printable_lines
 from fakelowp._types import Array, ArrayLike
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profile
@@ -46,7 +46,7 @@ TOO_LARGE = (
     " cut out the part that matters, as with onnx.utils.extract_model, and record that"
 )
 _DATA_SET = "test_data_set_0"
-_EXPORTED_TENSOR = re.compile(r"(input|output)_\d+\.pb")
+_EXPORTED_TENSOR = re.compile(rf"{_DATA_SET}/(input|output)_\d+\.pb")
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class Golden:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Atomically, making folders as needed. A file with the same content is not touched."""
-        path, content = Path(path), self.to_bytes()
+        path, content = checked_suffix(Path(path), container.SUFFIX), self.to_bytes()
         if not (
             path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
         ):
@@ -245,12 +245,7 @@ class Golden:
                 files[f"{_DATA_SET}/{side}_{index}.pb"] = onnx.numpy_helper.from_array(
                     x, name
                 ).SerializeToString()
-        Path(folder, _DATA_SET).mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            write_atomically(Path(folder, name), content)
-        for path in Path(folder, _DATA_SET).iterdir():
-            if _EXPORTED_TENSOR.fullmatch(path.name) and f"{_DATA_SET}/{path.name}" not in files:
-                path.unlink()
+        write_folder(Path(folder), files, _EXPORTED_TENSOR)
 
     def _kept_in_float32(self, model: ir.Model) -> list[Select]:
         """The case's own selectors, and what only the Onnxifi nodes of an offloaded model say."""

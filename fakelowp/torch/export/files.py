@@ -17,17 +17,19 @@ from fakelowp.torch.tensors import numpy_dtype
 
 
 def load_program(path: Path) -> Any:
+    # From the open file, since PyTorch is particular about a path's suffix.
     with checked_input(path, ModelError).open("rb") as file:
-        members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            if any(name.endswith("/constants.pkl") for name in members):
-                return torch.jit.load(path, "cpu")  # type: ignore[no-untyped-call]
-            if any(name.endswith("/archive_format") for name in members):
-                return torch.export.load(path)
-    except RuntimeError as error:
-        raise ValueError(f"{path} cannot be loaded: {one_line(error)[:300]}") from error
-    raise ValueError(
+        try:
+            members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+            file.seek(0)
+            with warnings.catch_warnings(action="ignore"):
+                if any(name.endswith("/constants.pkl") for name in members):
+                    return torch.jit.load(file, "cpu")  # type: ignore[no-untyped-call]
+                if any(name.endswith("/archive_format") for name in members):
+                    return torch.export.load(file)
+        except Exception as error:  # On a damaged file, PyTorch's readers raise anything.
+            raise ModelError(f"{path} cannot be loaded: {one_line(error)[:300]}") from error
+    raise ModelError(
         f"{path} is truncated or holds no program;"
         " write it with torch.jit.save or torch.export.save, not torch.save"
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-from fakelowp._files import write_atomically
+from fakelowp._files import checked_input, write_atomically
 from fakelowp.arithmetic.devices.mufu.table import MufuTable
 from fakelowp.errors import MufuTableError
 
@@ -19,7 +19,7 @@ VARIABLE = "FAKELOWP_MUFU"
 _LARGEST_FILE = 1 << 20  # A table takes 12 kB.
 _HOW_TO_GET_IT = (
     "Run `fakelowp mufu download`, or `fakelowp capture cuda -o gpu.golden` on an NVIDIA GPU, "
-    f"or set {VARIABLE} to the file that either wrote"
+    f"or set {VARIABLE} to the mufu.json that either wrote"
 )
 _given: ContextVar[MufuTable | None] = ContextVar("mufu_table", default=None)
 
@@ -60,7 +60,7 @@ def current_table() -> MufuTable:
 
 @lru_cache(maxsize=8)
 def _read(path: Path, version: tuple[int, ...]) -> MufuTable:
-    with path.open("rb") as file:
+    with checked_input(path, MufuTableError).open("rb") as file:
         content = file.read(_LARGEST_FILE + 1)
     if len(content) > _LARGEST_FILE:
         raise ValueError(f"it has more than {_LARGEST_FILE:,} bytes")

@@ -6,6 +6,7 @@ describes. `kernels/reference/formulas/mufu.py` has the rest of its arithmetic.
 """
 
 import hashlib
+import reprlib
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -100,7 +101,7 @@ def _checked(op: MufuOp, rows: object) -> Array:
         raise ValueError(f"{op} must have a list of {quadratic.rows} rows{found}")
     for number, row in enumerate(rows):
         if not isinstance(row, list) or len(row) != 3 or any(type(c) is not int for c in row):
-            raise ValueError(f"row {number} of {op} is not three integers")
+            raise ValueError(f"row {number} of {op} is not three integers: {reprlib.repr(row)}")
         for name, c, bits in zip(("c0", "c1", "c2"), row, COEFFICIENT_BITS, strict=True):
             if not 0 <= c < 1 << bits:
                 raise ValueError(f"{name} in row {number} of {op} is not from 0 to 2**{bits} - 1")

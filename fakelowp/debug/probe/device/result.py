@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from fakelowp._files import write_atomically
+from fakelowp._files import checked_suffix, write_atomically
 from fakelowp._messages import ShownAsText
 from fakelowp.arithmetic.profile_files import profile_to_toml
 from fakelowp.arithmetic.profiles import Profile
@@ -50,7 +50,7 @@ class DeviceIdentification(ShownAsText):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the profile to a TOML file, whose path then serves wherever a profile is taken."""
-        write_atomically(Path(path), self.toml.encode())
+        write_atomically(checked_suffix(Path(path), ".toml"), self.toml.encode())
 
     def __str__(self) -> str:
         profile = self.profile

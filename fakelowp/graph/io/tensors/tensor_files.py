@@ -34,7 +34,9 @@ MAX_JSON_BYTES = 1 << 28  # Parsed, a list of numbers takes ten times its size.
 # What would take a member out of the folder that its archive is unpacked in, and that escaped.
 _LEAVING = re.compile(r"^/|\\|(?<=^[A-Za-z]):|(?<![^/])\.(?=\./)")
 _ESCAPED = re.compile(r"^%2F|%5C|(?<=^[A-Za-z])%3A|(?<![^/])%2E(?=\./)")
-_NPY_MAGIC = b"\x93NUMPY"
+_NO_ARRAY = re.compile(r"/\Z|^__MACOSX/|(^|/)(\.DS_Store|Thumbs\.db|desktop\.ini)\Z")
+_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
+_SHARD_INDEX = ".safetensors.index.json"
 # numpy.save writes this header for float8_e5m2, and numpy.load refuses it.
 _E5M2_HEADER, _VOID_HEADER = b"{'descr': '<f1'", b"{'descr': '<V1'"
 _NPY_HEADER_START = 32
@@ -58,29 +60,39 @@ def _memory_bytes() -> int:
 
 def _read_numpy(path: Path) -> dict[str, Array]:
     with path.open("rb") as file:
-        if not file.read(2).startswith(b"PK"):
+        if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
             return {NAMELESS: _npy_array(file)}
         arrays = {}
         with zipfile.ZipFile(file) as archive:
             if (size := sum(entry.file_size for entry in archive.infolist())) > _memory_bytes():
                 raise InputError(f"it unpacks to {size:,} bytes, more than this machine's memory")
-            for name in archive.namelist():
-                with archive.open(name) as member:
-                    original = _ESCAPED.sub(lambda match: unquote(match[0]), name)
-                    arrays[original.removesuffix(".npy")] = _npy_array(member)
+            for name, entry in _members(archive).items():
+                with archive.open(entry) as member:
+                    arrays[name] = _npy_array(member, f"its member {entry.filename!r}")
     return {NAMELESS: arrays["arr_0"]} if list(arrays) == ["arr_0"] else arrays
 
 
-def _npy_array(file: IO[bytes]) -> Array:
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """By their arrays' names, without what a desktop adds when it packs a folder."""
+    entries = [entry for entry in archive.infolist() if not _NO_ARRAY.search(entry.filename)]
+    names = (_ESCAPED.sub(lambda match: unquote(match[0]), entry.filename) for entry in entries)
+    return _without_repeats(
+        list(zip((n.removesuffix(".npy") for n in names), entries, strict=True))
+    )
+
+
+def _npy_array(file: IO[bytes], what: str = "it") -> Array:
     file.seek(0)
     start = file.read(_NPY_HEADER_START)
     if not start.startswith(_NPY_MAGIC):
-        raise InputError("NumPy did not write it")
-    if _E5M2_HEADER in start:
-        mended = io.BytesIO(start.replace(_E5M2_HEADER, _VOID_HEADER) + file.read())
-        return np.lib.format.read_array(mended).view(DTYPES["e5m2"])
+        raise InputError(f"NumPy did not write {what}")
+    if is_e5m2 := _E5M2_HEADER in start:
+        file = io.BytesIO(start.replace(_E5M2_HEADER, _VOID_HEADER) + file.read())
     file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)
+    x = np.lib.format.read_array(file, allow_pickle=False)
+    if file.read(len(_NPY_MAGIC)) == _NPY_MAGIC:
+        raise InputError(f"{what} holds several arrays, one after another")
+    return x.view(DTYPES["e5m2"]) if is_e5m2 else x
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:
@@ -98,6 +110,8 @@ def _read_raw(path: Path) -> dict[str, Array]:
     x = np.fromfile(path, RAW_BYTES)
     if x[: len(_NPY_MAGIC)].tobytes() == _NPY_MAGIC:
         raise InputError("NumPy wrote it, so name it .npy")
+    if x[: len(_ZIP_MAGIC)].tobytes() == _ZIP_MAGIC and zipfile.is_zipfile(path):
+        raise InputError("it is a zip archive, such as torch.save and numpy.savez write")
     return {NAMELESS: x}
 
 
@@ -157,7 +171,8 @@ READERS: dict[str, tuple[Callable[[Path], dict[str, Array]], str]] = {
 }
 _READ_ERRORS = (
     ValueError, TypeError, KeyError, EOFError, RuntimeError, OverflowError, SyntaxError,
-    OSError, TokenError, zipfile.BadZipFile, zlib.error, DecodeError, safetensors.SafetensorError,
+    OSError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error, DecodeError,
+    safetensors.SafetensorError,
 )  # fmt: skip
 
 
@@ -166,12 +181,19 @@ def read_arrays(path: Path) -> dict[str, Array]:
     path.stat()  # A missing file is reported as that, whatever its suffix.
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path} cannot be read: its name must end in {', '.join(READERS)}")
+    if not holds_arrays(path):
+        raise InputError(f"{path} only lists shards; give the folder that has them")
     checked_input(path, InputError, MAX_JSON_BYTES if is_text(path) else _memory_bytes())
     read, advice = READERS[path.suffix.lower()]
     try:
         return {name: to_numpy(x, name) for name, x in read(path).items()}
     except _READ_ERRORS as error:
         raise InputError(f"{path} cannot be read ({one_line(error)[:200]}); {advice}") from None
+
+
+def holds_arrays(path: Path) -> bool:
+    """To judge by its name."""
+    return path.suffix.lower() in READERS and not path.name.lower().endswith(_SHARD_INDEX)
 
 
 def is_text(path: Path) -> bool:
