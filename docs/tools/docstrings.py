@@ -10,12 +10,25 @@ import griffe
 # "Example:" above indented code. Griffe would take the code for prose.
 _EXAMPLE = re.compile(r"^Example:\n((?:(?:    .*)?(?:\n|\Z))+)", re.MULTILINE)
 _MAKERS = "_unary(", "_binary("
+# These classes also serve fakelowp's own operators and compiler. A user needs only these members.
+_USERS_MEMBERS = {
+    "Context": {"read", "float32", "write", "load", "store", "matmul", "undescribed"},
+    "Emulation": {"coverage", "host_shares", "unmatched_rules"},
+    "Profile": {"quantized", "resolve", "with_rules"},
+    **{name: set() for name in ("BackendError", "Order", "Recipe", "Scaling", "Select", "Steps")},
+}
 
 
 class Docstrings(griffe.Extension):
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:
             obj.docstring.value = _EXAMPLE.sub(_fenced, obj.docstring.value)
+
+    def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:
+        """The pages leave out a member that has no docstring."""
+        for name, member in cls.members.items():
+            if name not in _USERS_MEMBERS.get(cls.name, cls.members):
+                member.docstring = None
 
     def on_module_members(
         self, *, mod: griffe.Module, agent: griffe.Visitor | griffe.Inspector, **_: Any
