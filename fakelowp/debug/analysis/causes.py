@@ -118,7 +118,7 @@ class CauseFinder:
     ) -> float:
         step = self._step(stage)
         is_unusual = own > ORDINARY_STEPS * step
-        if stage.operator and stage.operator.operands and stage.profile.recipe:
+        if stage.multiplies and stage.profile.recipe:
             if self._thorough:
                 words = f"under {stage.profile.recipe}, it is off by {own:.1%} of its largest value"
                 suspect = Suspect(stage.name, "quantization", words, inside=True)
@@ -172,9 +172,8 @@ class CauseFinder:
             if stage.moves and value.producer() and not self._is_ever_rounded(value):
                 continue
             self._range_checked.add(name)
-            if harm := self._out_of_range(
-                stage, value, as_floats(x), largest_magnitude(as_floats(x))
-            ):
+            floats = as_floats(x)
+            if harm := self._out_of_range(stage, value, floats, largest_magnitude(floats)):
                 self.suspects.append(Suspect(stage.name, *harm, name))
 
     def _is_ever_rounded(self, value: ir.Value) -> bool:
@@ -216,9 +215,8 @@ class CauseFinder:
         if largest < tiny:
             self.unstorable.add(name)
         if 2 * np.count_nonzero(lost := faded & (magnitudes < tiny)) >= np.count_nonzero(faded):
-            return "underflow", _count(
-                x, lost, f"below {tiny:.3g}, where {format} has no digits left"
-            )
+            words = f"below {tiny:.3g}, where {format} has no digits left"
+            return "underflow", _count(x, lost, words)
         words = f"below {format.smallest_normal:.3g}, where {format} runs out of digits"
         return "underflow", _count(x, faded, words)
 

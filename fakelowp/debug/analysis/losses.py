@@ -76,7 +76,7 @@ def _saturated(ctx: Context, x: Array, y: Array, scaling: Scaling, read: Convers
 
 def losses_of(stage: Stage, inputs: Values, wanted: Values) -> Iterator[Loss]:
     """Nothing, unless the stage is a product under a recipe."""
-    if not (stage.operator and stage.operator.operands and stage.profile.recipe and stage.emulated):
+    if not (stage.multiplies and stage.profile.recipe and stage.emulated):
         return
     ctx, labels = (
         Context(get_kernels("native"), stage.numerics),

@@ -25,11 +25,10 @@ from fakelowp.graph.io import onnxifi
 from fakelowp.graph.io.loading import load_model
 from fakelowp.graph.io.model_files import ModelLike
 from fakelowp.graph.nodes import constant_of, declares_16_bits, is_random, name_of, subgraphs
-from fakelowp.graph.passes.fusions import find_fusions
 from fakelowp.graph.passes.placement import Placement, place
-from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.runtime.feeds import checked_feeds, describe_input
 from fakelowp.graph.runtime.program import Program
+from fakelowp.graph.runtime.regions import fusions_in
 from fakelowp.graph.runtime.widening import declared
 
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -113,9 +112,8 @@ class PairedRun:
             return [
                 f"the model declares 16-bit tensors, so {asked} does not cast it to {asked.storage}"
             ]
-        if asked.dtypes == "declared" and self.tolerance(None, None) == tolerance_for(
-            FP32.eps, None, None
-        ):
+        of_float32 = tolerance_for(FP32.eps, None, None)
+        if asked.dtypes == "declared" and self.tolerance(None, None) == of_float32:
             return [
                 f"{asked} rounds nothing in this model to fewer bits than float32;"
                 ' a profile such as "h100-fp16" asks what a cast does'
@@ -137,9 +135,8 @@ class PairedRun:
                 formats |= {profile.storage, *profile.unit.inputs}
         for stage in self.stages:
             if stage.emulated and not stage.moves:
-                multiplies = stage.operator and stage.operator.operands
-                formats |= {stage.format, *(stage.numerics.unit.inputs if multiplies else ())}
-                if multiplies and (recipe := stage.profile.recipe):
+                formats |= {stage.format, *(stage.numerics.unit.inputs if stage.multiplies else ())}
+                if stage.multiplies and (recipe := stage.profile.recipe):
                     steps += [x.step for x in (recipe.weights, recipe.activations) if x]
         step = 0 if self.same_arithmetic else max(steps + [format.eps for format in formats])
         return tolerance_for(step, rtol, atol)
@@ -203,11 +200,6 @@ def seed_random_nodes(graph: ir.Graph) -> None:
 
 
 def _groups(placement: Placement) -> Iterable[list[ir.Node]]:
-    profiles = {
-        node: profile_for(node, target.profile)
-        for node, target in placement.targets.items()
-        if target
-    }
-    chains = {last: fused.chain for last, fused in find_fusions(profiles).items()}
+    chains = {fused.chain[-1]: fused.chain for fused in fusions_in(placement)}
     absorbed = {node for chain in chains.values() for node in chain[:-1]}
     return (chains.get(node, [node]) for node in placement.targets if node not in absorbed)

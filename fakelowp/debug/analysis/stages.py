@@ -111,6 +111,11 @@ class Stage:
         return moves_data(self.node)
 
     @property
+    def multiplies(self) -> bool:
+        """Whether it goes through the dot-product unit."""
+        return bool(self.operator and self.operator.operands)
+
+    @property
     def exact(self) -> bool:
         """Whether it adds no rounding of its own."""
         return self.moves or bool(self.operator and self.operator.selects)

@@ -25,9 +25,10 @@ from fakelowp.kernels.float_state import ieee_defaults
 _NEAR_THE_LIMIT = 0.9  # T5 clamps at 1000 below fp16's largest value; others take 60000.
 
 
-class NodeError(NamedTuple):
-    """Errors are the largest difference from the baseline, over the largest magnitude there.
+class NodeFigures(NamedTuple):
+    """One node's errors and magnitudes: a row of `Diff.nodes`.
 
+    Errors are the largest difference from the baseline, over the largest magnitude there.
     `smallest` is the least non-zero magnitude in a sample of the baseline's values, and
     `exponents` is a histogram of that sample. `format` is what the node under test rounds its
     result to; None if that is no float.
@@ -46,7 +47,7 @@ class NodeError(NamedTuple):
 
 @dataclass
 class Survey:
-    nodes: list[NodeError] = field(default_factory=list)
+    nodes: list[NodeFigures] = field(default_factory=list)
     suspects: list[Suspect] = field(default_factory=list)
     # Nodes with an ordinary error, most of which has a cause other than rounding.
     minor: list[Suspect] = field(default_factory=list)
@@ -86,7 +87,7 @@ def survey(
     )
     baseline = run.start(feeds)
     tested = dict(baseline)
-    row_of: dict[str, NodeError] = {}
+    row_of: dict[str, NodeFigures] = {}
     for stage in run.stages:
         wanted, step = stage.baseline.execute(baseline), stage.tested
         try:
@@ -145,8 +146,8 @@ def _deciding(
 
 
 def _measured(
-    stage: Stage, wanted: Values, found: Values, row_of: Mapping[str, NodeError] | None
-) -> NodeError:
+    stage: Stage, wanted: Values, found: Values, row_of: Mapping[str, NodeFigures] | None
+) -> NodeFigures:
     """What only rearranges a value that is in `row_of` inherits its figures."""
     name, op_type, module = stage.name, stage.node.op_type, module_of(stage.node)
     rearranges = stage.operator and stage.operator.rearranges
@@ -156,7 +157,7 @@ def _measured(
     samples = list(map(sample_of, wanted.values()))
     histograms = [histogram_of(x, d.magnitude) for x, d in zip(samples, distances, strict=True)]
     has_floats = any(is_float(x.dtype) for x in wanted.values())
-    return NodeError(
+    return NodeFigures(
         name,
         op_type,
         module,
@@ -168,7 +169,7 @@ def _measured(
     )
 
 
-def worse(a: NodeError, b: NodeError) -> NodeError:
+def worse(a: NodeFigures, b: NodeFigures) -> NodeFigures:
     """The figures of one node over two runs."""
     smallest = min(a.smallest or b.smallest, b.smallest or a.smallest)
     return a._replace(

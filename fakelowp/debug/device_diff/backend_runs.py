@@ -18,7 +18,7 @@ from fakelowp._messages import counted
 from fakelowp.arithmetic.catalog import ProfileLike
 from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.debug.analysis.measures import Tolerance, is_numeric
-from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.analysis.survey import NodeFigures
 from fakelowp.debug.device_diff import differences
 from fakelowp.debug.device_diff.differences import Depths, Difference, named, relative_error, rerun
 from fakelowp.debug.device_diff.narrowing import smallest_group
@@ -63,7 +63,7 @@ class Sides(NamedTuple):
 class Batch:
     """`differing` names the nodes of each difference. `excess` is that of the model's outputs."""
 
-    rows: list[NodeError] = field(default_factory=list)
+    rows: list[NodeFigures] = field(default_factory=list)
     differing: set[tuple[str, ...]] = field(default_factory=set)
     has_run: bool = False
     has_numbers: bool = False

@@ -9,7 +9,7 @@ from fakelowp._batches import Feeds, Progress, each
 from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, get_profile
 from fakelowp.debug.analysis.magnitudes import summed
 from fakelowp.debug.analysis.measures import Tolerance
-from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.analysis.survey import NodeFigures
 from fakelowp.debug.device_diff import differences
 from fakelowp.debug.device_diff.backend_runs import BackendComparison, Batch, Sides
 from fakelowp.debug.device_diff.differences import Difference, named
@@ -83,7 +83,7 @@ def _doubt(comparison: BackendComparison, checked: Sequence[Batch]) -> str:
     return ""
 
 
-def _worst(rows: Sequence[NodeError], charged: dict[str | None, float]) -> NodeError:
+def _worst(rows: Sequence[NodeFigures], charged: dict[str | None, float]) -> NodeFigures:
     """One node's row for all the batches. A group's error is charged to its last node."""
     return rows[0]._replace(
         accumulated=max(row.accumulated for row in rows),

@@ -15,7 +15,7 @@ from fakelowp.arithmetic.formats import DTYPE_FORMATS, FP32, Format, is_float
 from fakelowp.arithmetic.per_node.rules import describe_unmatched
 from fakelowp.debug.analysis.magnitudes import histogram_of, least_of, sample_of, summed
 from fakelowp.debug.analysis.measures import distance, is_numeric
-from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.analysis.survey import NodeFigures
 from fakelowp.debug.diff.findings import Finding
 from fakelowp.errors import FakelowpError
 from fakelowp.graph.backends import Backend
@@ -139,11 +139,11 @@ def rerun(run: Compiled, part: Part, other: Values, values: Values, results: Val
     return dict.fromkeys(results)
 
 
-def row_of(part: Part, wanted: Values, accumulated: float, own: float) -> NodeError:
+def row_of(part: Part, wanted: Values, accumulated: float, own: float) -> NodeFigures:
     node, numeric = part.nodes[-1], [x for x in wanted.values() if is_numeric(x)]
     samples, tops = list(map(sample_of, numeric)), [distance(x, x).magnitude for x in numeric]
     has_floats = any(is_float(x.dtype) for x in numeric)
-    return NodeError(
+    return NodeFigures(
         node.name or "",
         node.op_type,
         module_of(node),
@@ -156,7 +156,7 @@ def row_of(part: Part, wanted: Values, accumulated: float, own: float) -> NodeEr
     )
 
 
-def usual_format(rows: Sequence[NodeError]) -> Format:
+def usual_format(rows: Sequence[NodeFigures]) -> Format:
     narrow = [row.format for row in rows if row.format and row.format != FP32]
     return max(dict.fromkeys(narrow), key=narrow.count, default=FP32)
 

@@ -27,7 +27,7 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profil
 from fakelowp.arithmetic.formats import DTYPE_FORMATS, FP32, Format, is_float
 from fakelowp.arithmetic.per_node.selectors import Selectors
 from fakelowp.debug.analysis.measures import Tolerance, is_numeric
-from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.analysis.survey import NodeFigures
 from fakelowp.debug.device_diff import differences
 from fakelowp.debug.device_diff.differences import Depths, Difference, named, relative_error, rerun
 from fakelowp.debug.device_diff.dump_files import DumpsLike, match_dumps
@@ -95,7 +95,7 @@ class _Walk:
         self.suspicion, self.depths, self._explainer = Suspicion(), Depths(), Explainer()
         self.differences: list[Difference] = []
         self.wrong_inputs: list[Finding] = []
-        self.rows: list[NodeError] = []
+        self.rows: list[NodeFigures] = []
         self.compared: list[ir.Value] = []
         self.coarse: list[str] = []
         self.unjudged: list[str] = []

@@ -19,7 +19,7 @@ def is_beyond_float32(stage: Stage, suspect: Suspect) -> bool:
     if suspect.cause != "accumulation":
         return False
     numerics = stage.numerics
-    if stage.operator and stage.operator.operands:
+    if stage.multiplies:
         return isinstance(numerics.unit, Chain) and numerics.unit.output == FP32
     return numerics.sums.narrowest == FP32
 
@@ -29,7 +29,7 @@ def advice_for(stage: Stage, suspect: Suspect, kept: Sequence[str]) -> str:
     if is_beyond_float32(stage, suspect):
         if stage.node.op_type == "CumSum":
             return "take the running sum in float64"
-        order = "products" if stage.operator and stage.operator.operands else "sums"
+        order = "products" if stage.multiplies else "sums"
         return f"float32 itself drifts here: split the sum, as {order}=Cascade(1024) does"
     names = list(map(repr, kept))
     count = max(sum(length <= _LONGEST_LIST for length in accumulate(map(len, names))), 1)
@@ -41,13 +41,13 @@ def advice_for(stage: Stage, suspect: Suspect, kept: Sequence[str]) -> str:
 
 def _alternatives(stage: Stage, suspect: Suspect) -> list[str]:
     numerics, cause = stage.numerics, suspect.cause
-    multiplies = bool(stage.operator and stage.operator.operands)
     if cause in ("overflow", "underflow") and suspect.inside:
         if "probabilities" in suspect.values and numerics.attention.normalize == "before":
             return ["divide by their sum last, as Attention(normalize='after') does"]
-        if multiplies and numerics.unit.input.bits <= 8:
+        if stage.multiplies and numerics.unit.input.bits <= 8:
             return ["scale its operands, as the recipe fp8-row does"]
-        return ["accumulate in float32"] if multiplies and numerics.unit.output != FP32 else []
+        sums_narrowly = stage.multiplies and numerics.unit.output != FP32
+        return ["accumulate in float32"] if sums_narrowly else []
     if cause in ("overflow", "underflow"):
         what = "values" if labels_of(stage.node).phase == "forward" else "loss"
         scaling = f"scale the {what} {'down' if cause == 'overflow' else 'up'}"

@@ -9,7 +9,7 @@ from fakelowp._batches import Feeds
 from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.debug.analysis.losses import merged
 from fakelowp.debug.analysis.paired_run import PairedRun
-from fakelowp.debug.analysis.survey import NodeError, worse
+from fakelowp.debug.analysis.survey import NodeFigures, worse
 from fakelowp.debug.diff.findings import Diff, Finding
 from fakelowp.graph.control_flow.unrolling import has_control_flow, unrolled
 from fakelowp.graph.io.recorded import RecordedModel
@@ -29,9 +29,7 @@ def has_inside(run: PairedRun) -> bool:
 
 def unrolled_run(run: PairedRun, feeds: Feeds) -> PairedRun:
     flat = unrolled(run.model, run.start(feeds), run.baseline)
-    model = RecordedModel(
-        flat.graph, ir_version=flat.ir_version, metadata_props=flat.metadata_props
-    )
+    model = RecordedModel.of(flat)
     kept = run.settings.keep_fp32
     if kept:  # A selector may name control flow, or a node in a branch that was not taken.
         names = {node.name for node in selected(run.model.graph, kept, "keep_fp32")}
@@ -42,7 +40,7 @@ def unrolled_run(run: PairedRun, feeds: Feeds) -> PairedRun:
 
 def rolled_together(diffs: Sequence[tuple[Diff, ir.Graph]], remark: str = _REMARK) -> Diff:
     """One diff from each batch's diff and unrolled graph. A node gets its worst iteration."""
-    rows: dict[str, NodeError] = {}
+    rows: dict[str, NodeFigures] = {}
     losses = []
     for diff, graph in diffs:
         names = {node.name: original_name(node) for node in graph}

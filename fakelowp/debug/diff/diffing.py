@@ -15,12 +15,12 @@ from fakelowp.debug.analysis.losses import Loss, merged
 from fakelowp.debug.analysis.measures import numbers_of
 from fakelowp.debug.analysis.outputs.choices import changed_choices
 from fakelowp.debug.analysis.paired_run import PairedRun, open_run
-from fakelowp.debug.analysis.survey import NodeError, Survey, survey, worse
+from fakelowp.debug.analysis.survey import NodeFigures, Survey, survey, worse
 from fakelowp.debug.device_diff.dump_files import DumpsLike
 from fakelowp.debug.device_diff.dumps import saved_tensors
 from fakelowp.debug.device_diff.routes import routed
 from fakelowp.debug.diff.control_flow import has_inside, rolled_together, unrolled_run
-from fakelowp.debug.diff.explanation import Explanation
+from fakelowp.debug.diff.explanation import FindingWriter
 from fakelowp.debug.diff.findings import Diff
 from fakelowp.debug.diff.module_batches import worst_batch
 from fakelowp.debug.diff.ranking import rank
@@ -139,7 +139,7 @@ def _of_run(
         partial(survey, run, last=len(batches) == 1), batches, executor, progress, "surveying"
     )
     excess, worst, batch = -1.0, Survey(), batches[0]
-    nodes: list[NodeError] = []
+    nodes: list[NodeFigures] = []
     losses: list[Loss] = []
     has_numbers, dtype_code = False, DtypeCode()
     for given, result in zip(batches, surveys, strict=True):
@@ -154,12 +154,12 @@ def _of_run(
     if excess > 1 and progress:
         progress("ranking the suspects", 0, 1)
     ranking = rank(run, batch, tolerance) if excess > 1 else None
-    explanation = Explanation(run, batch, worst.suspects, ranking, dtype_code.excess > 1)
-    findings, notes = explanation.findings, explanation.notes
+    writer = FindingWriter(run, batch, worst.suspects, ranking, dtype_code.excess > 1)
+    findings, notes = writer.findings, writer.notes
     if ranking:  # It has rerun each node whole.
         thorough = ranking.survey.nodes
         nodes = [a._replace(own=max(a.own, b.own)) for a, b in zip(nodes, thorough, strict=True)]
-    remarks = [*worst.remarks, *changed_choices(worst.tested, worst.baseline), *explanation.remarks]
+    remarks = [*worst.remarks, *changed_choices(worst.tested, worst.baseline), *writer.remarks]
     if hosts := run.placement.host_nodes:
         remarks.append(f"on the host: {listing(list(map(str, hosts)))}")
     doubt = ""

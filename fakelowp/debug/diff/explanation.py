@@ -22,7 +22,7 @@ from fakelowp.kernels.float_state import ieee_defaults
 from fakelowp.testing.golden import Golden
 
 
-class Explanation:
+class FindingWriter:
     """`suspects` are those of the quick survey. Without a `ranking`, they are all harmless.
 
     But in a model that is `spoilt_by_code` which acts on its dtype, that code hides what an

@@ -12,7 +12,7 @@ from fakelowp.arithmetic.formats import Format
 from fakelowp.arithmetic.per_node.selectors import Phase
 from fakelowp.debug.analysis.causes import Cause
 from fakelowp.debug.analysis.losses import Loss
-from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.analysis.survey import NodeFigures
 from fakelowp.debug.diff.roll_up import ModuleFinding, rolled_up
 from fakelowp.graph.passes.sources import Source
 from fakelowp.testing.golden import Golden
@@ -114,7 +114,7 @@ class Diff:
     storage: Format
     findings: Sequence[Finding]
     notes: Sequence[Finding]
-    nodes: Sequence[NodeError] = field(repr=False)
+    nodes: Sequence[NodeFigures] = field(repr=False)
     remarks: Sequence[str] = ()
     losses: Sequence[Loss] = field(default=(), repr=False)
     doubt: str = field(default="", kw_only=True)
@@ -210,7 +210,7 @@ def _finding_as_json(finding: Finding) -> dict[str, Any]:
     return plain | {"source": finding.source and finding.source._asdict()}
 
 
-def _node_as_json(row: NodeError) -> dict[str, Any]:
+def _node_as_json(row: NodeFigures) -> dict[str, Any]:
     plain = {key: _number(x) for key, x in row._asdict().items()}
     return plain | {"exponents": row.exponents._asdict(), "format": row.format and str(row.format)}
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from fakelowp._messages import counted
 from fakelowp.arithmetic.formats import Format
 from fakelowp.debug.analysis.magnitudes import Histogram, summed
-from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.analysis.survey import NodeFigures
 from fakelowp.debug.report.markup import number, shade, text
 from fakelowp.debug.report.ranges import Axis, scale, strip
 
@@ -21,8 +21,8 @@ class Module:
     """`rows` are all the nodes in it, and `entries` its children and own nodes, as they ran."""
 
     name: str
-    rows: list[NodeError] = field(default_factory=list)
-    entries: list["Module | NodeError"] = field(default_factory=list)
+    rows: list[NodeFigures] = field(default_factory=list)
+    entries: list["Module | NodeFigures"] = field(default_factory=list)
     children: dict[str, "Module"] = field(default_factory=dict)
 
     @cached_property
@@ -34,12 +34,12 @@ class Module:
         return narrowest(self.rows)
 
 
-def narrowest(rows: Sequence[NodeError]) -> Format | None:
+def narrowest(rows: Sequence[NodeFigures]) -> Format | None:
     """The format that overflows first, among those that the nodes round to."""
     return min({row.format for row in rows if row.format}, key=lambda f: f.max, default=None)
 
 
-def path_of(row: NodeError) -> list[str]:
+def path_of(row: NodeFigures) -> list[str]:
     """A number stays with the list that it indexes, as in "block.3"."""
     path: list[str] = []
     for part in filter(None, row.module.split(".", _DEEPEST)):
@@ -50,7 +50,7 @@ def path_of(row: NodeError) -> list[str]:
     return path
 
 
-def tree_of(rows: Sequence[NodeError]) -> Module:
+def tree_of(rows: Sequence[NodeFigures]) -> Module:
     root = Module("")
     for row in rows:
         module = root
@@ -65,7 +65,7 @@ def tree_of(rows: Sequence[NodeError]) -> Module:
     return root
 
 
-def tree(rows: Sequence[NodeError], blamed: Sequence[str], axis: Axis) -> str:
+def tree(rows: Sequence[NodeFigures], blamed: Sequence[str], axis: Axis) -> str:
     """The modules that hold the first findings start open."""
     heading = (
         '<div class="row heading"><span></span><span class="number">own error</span>'
@@ -76,7 +76,7 @@ def tree(rows: Sequence[NodeError], blamed: Sequence[str], axis: Axis) -> str:
     return f'<div class="tree">{heading}{entries}</div>'
 
 
-def _grouped(entries: Sequence[Module | NodeError]) -> Sequence[Module | NodeError]:
+def _grouped(entries: Sequence[Module | NodeFigures]) -> Sequence[Module | NodeFigures]:
     if len(entries) <= _LONGEST_LIST:
         return entries
     groups = []
@@ -108,8 +108,8 @@ def _entries(module: Module, blamed: Collection[str], opened: Collection[str], a
 def _row(
     name: str,
     about: str,
-    rows: Sequence[NodeError],
-    entry: Module | NodeError,
+    rows: Sequence[NodeFigures],
+    entry: Module | NodeFigures,
     blamed: Collection[str],
     axis: Axis,
 ) -> str:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, pairwise
 
-from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.analysis.survey import NodeFigures
 from fakelowp.debug.report.markup import number, shade, text
 from fakelowp.debug.report.modules import narrowest, path_of
 from fakelowp.debug.report.ranges import Axis, Limits
@@ -38,7 +38,7 @@ def _grid_line(y: float, label: str) -> str:
     return f'{line}<text class="tick" x="{_LEFT - 6}" y="{y + 4:.1f}">{label}</text>'
 
 
-def _columns(rows: Sequence[NodeError]) -> Iterator[tuple[float, float, Sequence[NodeError]]]:
+def _columns(rows: Sequence[NodeFigures]) -> Iterator[tuple[float, float, Sequence[NodeFigures]]]:
     """The left edge, the width and the nodes of each."""
     count = min(len(rows), _COLUMNS)
     for start, end in pairwise(index * len(rows) // count for index in range(count + 1)):
@@ -46,7 +46,7 @@ def _columns(rows: Sequence[NodeError]) -> Iterator[tuple[float, float, Sequence
         yield left, round(right - left, 1), rows[start:end]
 
 
-def modules_chart(rows: Sequence[NodeError], blamed: Collection[str]) -> str:
+def modules_chart(rows: Sequence[NodeFigures], blamed: Collection[str]) -> str:
     """Each module lies under its parent, and spans its nodes."""
     paths, parts = list(map(path_of, rows)), []
     levels = min(_LEVELS, max(map(len, paths)))
@@ -75,7 +75,7 @@ def modules_chart(rows: Sequence[NodeError], blamed: Collection[str]) -> str:
     return _svg("modules by their error", levels * _LEVEL_HEIGHT, parts) if levels else ""
 
 
-def errors_chart(rows: Sequence[NodeError], blamed: Collection[str]) -> str:
+def errors_chart(rows: Sequence[NodeFigures], blamed: Collection[str]) -> str:
     def y(error: float) -> float:
         power = math.log10(error) if error else _LEAST_POWER
         share = (min(_GREATEST_POWER, power) - _LEAST_POWER) / (_GREATEST_POWER - _LEAST_POWER)
@@ -96,7 +96,7 @@ def errors_chart(rows: Sequence[NodeError], blamed: Collection[str]) -> str:
     return _svg("error along the graph", _ERRORS_HEIGHT, parts)
 
 
-def magnitudes_chart(rows: Sequence[NodeError], axis: Axis) -> str:
+def magnitudes_chart(rows: Sequence[NodeFigures], axis: Axis) -> str:
     step = (_MAGNITUDES_HEIGHT - 8) / axis.length
 
     def box(left: float, width: float, start: float, end: float) -> str:

@@ -5,7 +5,7 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from fakelowp._messages import counted
-from fakelowp.debug.analysis.survey import NodeError
+from fakelowp.debug.analysis.survey import NodeFigures
 from fakelowp.debug.diff.findings import Diff, Finding
 from fakelowp.debug.diff.roll_up import ModuleFinding
 from fakelowp.debug.report import modules, overview
@@ -61,7 +61,7 @@ def _summary(diff: Diff) -> str:
     return header + (cards and f"<h2>What to do</h2>{cards}") + _overview(diff)
 
 
-def _card(rank: int, group: ModuleFinding, rows: Mapping[str, NodeError]) -> str:
+def _card(rank: int, group: ModuleFinding, rows: Mapping[str, NodeFigures]) -> str:
     worst = group.findings[0]
     where = worst.op_type if group.pattern else f"({worst.op_type})"
     where += f", {len(group.findings):,} times" if len(group.findings) > 1 else ""

@@ -47,6 +47,9 @@ from fakelowp.kernels.float_state import ieee_defaults
 _RUNS_PER_SURVEY = 3
 _MOST_URGENT = 1000.0  # In steps of the format.
 _FADING = 0.75  # Of a node's urgency, what reaches the one before it.
+_NOTHING = Names()
+_FLOAT32_MISSES = "even float32 throughout misses it"
+_LEGACY_CANNOT_WIDEN = "a profile of format version 1 cannot widen the model's 16-bit tensors"
 
 
 def tune_nodes(
@@ -57,104 +60,142 @@ def tune_nodes(
     clock: Clock,
     executor: Executor | None,
 ) -> Tuning:
-    paths = Paths(run, subject.batches, executor)
-    name = paths.name_of
+    return _NodeTuner(run, subject, goal, expected, clock, executor).tune()
 
-    def as_known(outputs: Sequence[Values]) -> Sequence[Any]:
-        """A metric and `expected` go by what a module returns."""
-        outputs = paths.outputs(outputs)
-        if goal.metric is None and expected is None:
+
+class _NodeTuner:
+    """Making one surveys the model. A choice is a set of names, as `Paths.name_of` gives them."""
+
+    def __init__(
+        self,
+        run: PairedRun,
+        subject: Subject,
+        goal: Goal,
+        expected: Sequence[Any] | None,
+        clock: Clock,
+        executor: Executor | None,
+    ) -> None:
+        self._run, self._subject, self._clock = run, subject, clock
+        self._paths = paths = Paths(run, subject.batches, executor)
+        self._name = paths.name_of
+        self._judges_raw_outputs = goal.metric is None and expected is None
+        self._cannot_widen = run.profile.legacy and run.baseline.widens
+
+        self._surveys = surveys = clock.run("surveying", paths.each(partial(survey, thorough=True)))
+        self._baseline = [s.baseline for s in surveys]
+        self._unstorable = set[str]().union(*(s.unstorable for s in surveys))
+        self._strong = _strongly_suspected(paths.stages, surveys, self._unstorable)
+        self._order = _by_priority(paths.stages, surveys, self._strong)
+        self._everything = Names(map(self._name, self._order))
+
+        tolerances = (flat.tolerance(goal.rtol, goal.atol) for flat in paths.distinct)
+        self._tolerance = max(tolerances, key=lambda x: x.rtol)
+        self._judge = Judge(goal, self._tolerance, self._as_judged(self._baseline), expected)
+        self._trials = Trials(self._attempt)
+
+    def tune(self) -> Tuning:
+        run, trials = self._run, self._trials
+        if self._judge.obstacle:
+            return self._failure(self._judge.obstacle, math.inf)
+        checks = [check_dtype_code(run, self._subject, s, self._tolerance) for s in self._surveys]
+        if self._judges_raw_outputs and checks[0].excess > 1:
+            reason = f'{checks[0].harm}. No set of nodes changes that, but by="module" does'
+            return self._failure(reason, checks[0].excess)
+
+        self._mark_surveyed_choices()
+        kept = self._clock.search(self._search)
+        kept = trials.best(len) if kept is None else kept
+        if trials.marks[kept].excess > 1:
+            reason = _LEGACY_CANNOT_WIDEN if self._cannot_widen else _FLOAT32_MISSES
+            return self._failure(reason, min(mark.excess for mark in trials.marks.values()))
+        remarks = dict.fromkeys(x for check in checks for x in (check.harm, *check.remarks) if x)
+        return self._success(kept, list(remarks))
+
+    def _as_judged(self, outputs: Sequence[Values]) -> Sequence[Any]:
+        """The outputs for the judge. A metric and `expected` go by what a module returns."""
+        outputs = self._paths.outputs(outputs)
+        if self._judges_raw_outputs:
             return outputs
-        return [returned for x in outputs for returned in subject.returned(widened(x))]
+        return [returned for x in outputs for returned in self._subject.returned(widened(x))]
 
-    def marked(outputs: Sequence[Values]) -> Mark:
-        return judge.mark(as_known(outputs)) if paths.decide_alike(outputs, baseline) else BROKEN
+    def _mark(self, outputs: Sequence[Values]) -> Mark:
+        if not self._paths.decide_alike(outputs, self._baseline):
+            return BROKEN
+        return self._judge.mark(self._as_judged(outputs))
 
-    def attempt(kept: Names) -> Mark:
-        results = paths.each(partial(_outputs, {s.name for s in paths.stages if name(s) in kept}))
+    def _mark_surveyed_choices(self) -> None:
+        """The survey has already run the model with every node kept, and with none."""
+        marks = self._trials.marks
+        if not self._cannot_widen:
+            declared = list(map(self._run.as_declared, self._baseline))
+            marks[self._everything] = self._judge.mark(self._as_judged(declared))
+        broke = any(s.broke for s in self._surveys)
+        marks[_NOTHING] = BROKEN if broke else self._mark([s.tested for s in self._surveys])
+
+    def _attempt(self, kept: Names) -> Mark:
+        results = self._paths.each(partial(_outputs, {s.name for s in self._stages_of(kept)}))
         try:
-            found = clock.run(f"trying {counted(len(kept), 'node')}", results)
+            found = self._clock.run(f"trying {counted(len(kept), 'node')}", results)
         except NodeError:  # A rounding error has sent an index out of range.
             return BROKEN
-        return marked(found)
+        return self._mark(found)
 
-    surveys = clock.run("surveying", paths.each(partial(survey, thorough=True)))
-    tolerances = (flat.tolerance(goal.rtol, goal.atol) for flat in paths.distinct)
-    tolerance, baseline = max(tolerances, key=lambda x: x.rtol), [s.baseline for s in surveys]
-    judge, trials = Judge(goal, tolerance, as_known(baseline), expected), Trials(attempt)
-    if judge.obstacle:
-        return failure(judge, judge.obstacle, math.inf, _RUNS_PER_SURVEY, run.profile)
-    checks = [check_dtype_code(run, subject, s, tolerance) for s in surveys]
-    if goal.metric is None and expected is None and checks[0].excess > 1:
-        reason = f'{checks[0].harm}. No set of nodes changes that, but by="module" does'
-        return failure(judge, reason, checks[0].excess, _RUNS_PER_SURVEY, run.profile)
-    unstorable = set[str]().union(*(s.unstorable for s in surveys))
-    strong = _strongly_suspected(paths.stages, surveys, unstorable)
-    order = _by_priority(paths.stages, surveys, strong)
-    nothing, everything = Names(), Names(map(name, order))
-    cannot_widen = run.profile.legacy and run.baseline.widens
-    if not cannot_widen:
-        trials.marks[everything] = judge.mark(as_known(list(map(run.as_declared, baseline))))
-    broke = any(s.broke for s in surveys)
-    trials.marks[nothing] = BROKEN if broke else marked([s.tested for s in surveys])
-
-    def nodes_of(kept: Names) -> list[ir.Node]:
-        return [node for stage in paths.stages if name(stage) in kept for node in stage.nodes]
-
-    def on_every_route(kept: Names) -> Names:
-        selects = _for_every_route(nodes_of(kept))
-        others = {name(s): labels_of(s.node) for s in order if selects and name(s) not in kept}
-        return kept | {other for other, x in others.items() if any(s.matches(x) for s in selects)}
-
-    def search() -> Names:
-        if trials.excess(nothing) <= 1 or trials.excess(everything) > 1:
-            return nothing
-        count = len(strong)
+    def _search(self) -> Names:
+        excess, order, clock = self._trials.excess, self._order, self._clock
+        if excess(_NOTHING) <= 1 or excess(self._everything) > 1:
+            return _NOTHING
+        count = len(self._strong)
         clock.expected = count + 2
-        while trials.excess(Names(map(name, order[:count]))) > 1:
+        while excess(Names(map(self._name, order[:count]))) > 1:
             count = 2 * count + 2
             clock.expected = min(count, len(order))
-        kept = pruned(_linked(order[:count], unstorable, name), trials.excess)
-        trials.excess(on_every_route(kept))
+        kept = pruned(_linked(order[:count], self._unstorable, self._name), excess)
+        excess(self._on_every_route(kept))  # `_success` looks this mark up.
         return kept
 
-    kept = clock.search(search)
-    kept = trials.best(len) if kept is None else kept
-    if (mark := trials.marks[kept]).excess > 1:
-        reason = (
-            "a profile of format version 1 cannot widen the model's 16-bit tensors"
-            if cannot_widen
-            else "even float32 throughout misses it"
-        )
-        least = min(mark.excess for mark in trials.marks.values())
-        return failure(judge, reason, least, _RUNS_PER_SURVEY, run.profile)
+    def _stages_of(self, kept: Names) -> list[Stage]:
+        return [stage for stage in self._paths.stages if self._name(stage) in kept]
 
-    nodes = nodes_of(kept)
-    names = list(dict.fromkeys(map(original_name, nodes)))
-    selects = [Select(name=names)] if names else []
-    remarks = [*subject.remarks, *paths.remarks]
-    remarks += dict.fromkeys(x for check in checks for x in (check.harm, *check.remarks) if x)
-    if portable := _for_every_route(nodes):
-        if trials.marks.get(on_every_route(kept), BROKEN).excess <= 1:
-            selects = portable
-        else:
-            remarks.append("the profile selects nodes by name, which eager PyTorch has none of")
-    runs = _RUNS_PER_SURVEY + clock.runs - 1
-    claim = f"keeping {counted(len(names), 'node')} in float32 meets {judge}"
-    return Tuning(
-        True,
-        names,
-        mark.excess,
-        runs,
-        verdict(claim, clock, runs),
-        partial(to_mixed_precision, run.settings.model, run.settings.profile, names),
-        profile=tuned(run.profile, list(map(Rule.keep_fp32, selects))),
-        modules=list(dict.fromkeys(filter(None, map(module_of, nodes)))),
-        score=mark.score,
-        finished=not clock.stopped,
-        remarks=remarks,
-        _lines=names,
-    )
+    def _nodes_of(self, kept: Names) -> list[ir.Node]:
+        return [node for stage in self._stages_of(kept) for node in stage.nodes]
+
+    def _on_every_route(self, kept: Names) -> Names:
+        """The choice, with all else that its selectors for eager PyTorch would keep."""
+        if not (selects := _for_every_route(self._nodes_of(kept))):
+            return kept
+        others = {self._name(s): labels_of(s.node) for s in self._order}
+        return kept | {name for name, x in others.items() if any(s.matches(x) for s in selects)}
+
+    def _failure(self, reason: str, excess: float) -> Tuning:
+        return failure(self._judge, reason, excess, _RUNS_PER_SURVEY, self._run.profile)
+
+    def _success(self, kept: Names, more_remarks: Sequence[str]) -> Tuning:
+        run, clock, marks = self._run, self._clock, self._trials.marks
+        nodes = self._nodes_of(kept)
+        names = list(dict.fromkeys(map(original_name, nodes)))
+        selects = [Select(name=names)] if names else []
+        remarks = [*self._subject.remarks, *self._paths.remarks, *more_remarks]
+        if portable := _for_every_route(nodes):
+            if marks.get(self._on_every_route(kept), BROKEN).excess <= 1:
+                selects = portable
+            else:
+                remarks.append("the profile selects nodes by name, which eager PyTorch has none of")
+        runs = _RUNS_PER_SURVEY + clock.runs - 1
+        claim = f"keeping {counted(len(names), 'node')} in float32 meets {self._judge}"
+        return Tuning(
+            True,
+            names,
+            marks[kept].excess,
+            runs,
+            verdict(claim, clock, runs),
+            partial(to_mixed_precision, run.settings.model, run.settings.profile, names),
+            profile=tuned(run.profile, list(map(Rule.keep_fp32, selects))),
+            modules=list(dict.fromkeys(filter(None, map(module_of, nodes)))),
+            score=marks[kept].score,
+            finished=not clock.stopped,
+            remarks=remarks,
+            _lines=names,
+        )
 
 
 def _for_every_route(nodes: Sequence[ir.Node]) -> list[Select]:

@@ -66,7 +66,6 @@ class GraphRuns:
         if not floats or (stage.region.target is None and not stage.moves):
             return results
         sizes = (largest_magnitude(as_floats(x)) for x in floats if not stage.moves)
-        multiplies = bool(stage.operator and stage.operator.operands)
         labels, own = labels_of(stage.node), stage.profile
         is_declared = self.profile.dtypes == "declared"
         call = Call(
@@ -76,9 +75,9 @@ class GraphRuns:
             writes=tuple(self._numbers.setdefault(v, len(self._numbers)) for v in writes),
             moves=stage.moves or not stage.emulated,
             is_float32=is_declared and stage.format == FP32 and not any(map(is_16_bits, writes)),
-            work=_work(stage, arrays, results) if multiplies else 0,
+            work=_work(stage, arrays, results) if stage.multiplies else 0,
             largest=max((size for size in sizes if size < _MASK), default=0),
-            recipe=own.recipe if multiplies else None,
+            recipe=own.recipe if stage.multiplies else None,
             is_kept=own.widens and own.storage == FP32,
         )
         self.calls.append(call)
@@ -102,9 +101,10 @@ class GraphRuns:
 
 def _work(stage: Stage, inputs: Sequence[Any], results: Values) -> int:
     """Its multiply-adds: each element of the result is a sum over one operand's inner axes."""
-    y, (a, b) = next(iter(results.values())), inputs[:2] if inputs[1:] else [inputs[0]] * 2
+    y, a = next(iter(results.values())), inputs[0]
     if stage.node.op_type.startswith("Conv"):
-        return int(y.size * b[0].size)
+        filters = inputs[1] if len(inputs) > 1 else a
+        return int(y.size * filters[0].size)
     is_transposed = stage.node.attributes.get_int("transA")
     return int(y.size * (a.shape[0 if is_transposed else -1] if a.ndim else 1))
 
@@ -113,9 +113,7 @@ def _session(model: ModelLike, profile: Profile, draws: bool) -> Session:
     if draws:  # It has to draw the baseline's numbers.
         loaded = load_model(model)
         seed_random_nodes(loaded.graph)
-        model = RecordedModel(
-            loaded.graph, ir_version=loaded.ir_version, metadata_props=loaded.metadata_props
-        )
+        model = RecordedModel.of(loaded)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", HostFallbackWarning)
         warnings.simplefilter("ignore", UnmatchedRuleWarning)

@@ -32,6 +32,11 @@ def set_host_call(node: ir.Node, call: HostCall) -> None:
 class RecordedModel(ir.Model):
     """A flat, sorted, named and typed model, so loading it needs no checks and copies no tensor."""
 
+    @classmethod
+    def of(cls, loaded: ir.Model) -> "RecordedModel":
+        """A model that has been loaded already, on the same graph."""
+        return cls(loaded.graph, ir_version=loaded.ir_version, metadata_props=loaded.metadata_props)
+
     def copied(self) -> "RecordedModel":
         return _with_calls(self.graph.clone(), self.ir_version, self.host_calls)
 

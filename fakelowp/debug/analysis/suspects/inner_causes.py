@@ -56,7 +56,7 @@ def may_cancel(stage: Stage) -> bool:
 
 def multiplies_narrowly(stage: Stage) -> bool:
     """Whether its unit loses more than its results do in any case."""
-    if not (stage.operator and stage.operator.operands):
+    if not stage.multiplies:
         return False
     unit = stage.numerics.unit
     return unit.output != FP32 or unit.input.bits < stage.format.bits
@@ -80,7 +80,7 @@ def diagnose(stage: Stage, inputs: Values, wanted: Values, alone: Values, step: 
 
     if (~np.isfinite(y) & np.isfinite(as_floats(exact[name]))).any():
         return Diagnosis(proper, suspect("overflow", "inside the operator, "))
-    if stage.operator and stage.operator.operands:
+    if stage.multiplies:
         cause, about, size = _of_product(stage, inputs, name, x, y, step)
         if not cause:
             return Diagnosis(proper)

@@ -6,7 +6,7 @@ from fakelowp.arithmetic.formats import FP32, Format
 from fakelowp.arithmetic.per_node.numerics import GENERAL
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.stages import Stage
-from fakelowp.debug.analysis.survey import NodeError, Survey
+from fakelowp.debug.analysis.survey import NodeFigures, Survey
 from fakelowp.debug.analysis.suspects.records import Suspect
 from fakelowp.graph.nodes import moves_data, name_of, operator_of
 
@@ -15,7 +15,7 @@ def computed_values(run: PairedRun, survey: Survey) -> list[Suspect]:
     """Every rounding of a computed value, under the name of its node's largest error."""
     everything = *survey.minor, *survey.suspects
     named = {s.stage: s for s in everything if s.inside and s.cause != "cancellation"}
-    candidates, unrounded = [], dict[ir.Value, NodeError]()
+    candidates, unrounded = [], dict[ir.Value, NodeFigures]()
     for stage, row in zip(run.stages, survey.nodes, strict=True):
         arriving = [value for value in stage.region.inputs if value in unrounded]
         if stage.moves:
@@ -49,11 +49,11 @@ def _rounded_source(reader: Stage, value: ir.Value, largest: float = 0) -> Suspe
     return Suspect(reader.name, "rounding", words, name_of(value))
 
 
-def _rounded_result(stage: Stage, row: NodeError) -> Suspect:
+def _rounded_result(stage: Stage, row: NodeFigures) -> Suspect:
     numerics = stage.numerics
     is_general = not numerics.functions and numerics.sums.narrowest == FP32
     has_own_arithmetic = not is_general or numerics.operators != GENERAL
-    inside = has_own_arithmetic or bool(stage.operator and stage.operator.operands)
+    inside = has_own_arithmetic or stage.multiplies
     error = max(row.own, stage.format.eps / 4) * row.largest
     words = _about_integers(stage.node.outputs[0], stage.format, row.largest)
     words = words or f"values up to {row.largest:.4g} are off by up to {error:.3g}"

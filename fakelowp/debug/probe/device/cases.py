@@ -81,7 +81,7 @@ SUMS: dict[str, Callable[[Array], Case]] = {
 NORMS = "LayerNormalization", "InstanceNormalization"
 
 
-class CaseDrawer(NamedTuple):
+class ProbeDrawer(NamedTuple):
     rng: np.random.Generator
     storage: Format
 

@@ -30,7 +30,7 @@ from fakelowp.arithmetic.functions import CODES, Table
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.arithmetic.units import Chain
 from fakelowp.debug.probe.device import fields, products
-from fakelowp.debug.probe.device.cases import FUNCTIONS, NORMS, PRODUCTS, SUMS, CaseDrawer
+from fakelowp.debug.probe.device.cases import FUNCTIONS, NORMS, PRODUCTS, SUMS, ProbeDrawer
 from fakelowp.debug.probe.device.fields import Answer, Choices, misses
 from fakelowp.debug.probe.device.result import DeviceIdentification
 from fakelowp.debug.probe.device.sums import with_sums
@@ -69,7 +69,7 @@ def probe_device(
     """
     format = get_format(storage)
     rng = np.random.default_rng(whole_number("seed", seed, 0, 2**64 - 1))
-    prober = _Prober(Device(get_backend(backend), format, format), CaseDrawer(rng, format))
+    prober = _Prober(Device(get_backend(backend), format, format), ProbeDrawer(rng, format))
     steps = {
         "loads and stores": prober.find_conversions,
         "products": prober.find_product,
@@ -91,7 +91,7 @@ def probe_device(
 class _Prober:
     """Each step refines `_profile`, or notes in `_unknown` why it cannot."""
 
-    def __init__(self, device: Device, draw: CaseDrawer) -> None:
+    def __init__(self, device: Device, draw: ProbeDrawer) -> None:
         self._device, self._draw, self._storage = device, draw, draw.storage
         self._profile = Profile("probed", draw.storage, Chain(draw.storage))
         self._unknown: dict[str, str] = {}

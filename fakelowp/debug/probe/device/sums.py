@@ -10,7 +10,7 @@ from fakelowp.arithmetic.formats import BF16, FP16, FP32, Format
 from fakelowp.arithmetic.per_node.rules import Rule
 from fakelowp.arithmetic.per_node.selectors import Select
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.debug.probe.device.cases import CaseDrawer
+from fakelowp.debug.probe.device.cases import ProbeDrawer
 from fakelowp.debug.probe.orders.schedules import (
     LONGEST_SUM,
     Schedule,
@@ -27,7 +27,7 @@ _ACCUMULATORS = BF16, FP16, *(Format(8, bits) for bits in range(8, FP32.mantissa
 
 
 def with_sums(
-    profile: Profile, reduce: Callable[[Array], Array], is_mean: bool, draw: CaseDrawer
+    profile: Profile, reduce: Callable[[Array], Array], is_mean: bool, draw: ProbeDrawer
 ) -> Profile:
     """`reduce` gives the device's sum, or mean, of each row. Raises NoOrderError."""
     numerics, storage = profile.resolve(), profile.storage
