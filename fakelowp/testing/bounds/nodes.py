@@ -34,6 +34,7 @@ from fakelowp.ops.contrib.steps import stored_sum
 from fakelowp.ops.core.binding import ROUNDS_EVERYWHERE, node_numerics
 from fakelowp.ops.core.checks import checked_affine, per_channel, trailing_axes
 from fakelowp.ops.core.context import Context
+from fakelowp.ops.core.implementations.names import is_built_in_set
 from fakelowp.ops.core.implementations.operators import find_implementation, implementations_in
 from fakelowp.ops.core.registry import Operator
 from fakelowp.testing.bounds import attention, folds, normalization, softmax
@@ -48,8 +49,6 @@ _Attributes: TypeAlias = Mapping[str, Any]
 # Gives the intervals of a node's first outputs, before they are rounded.
 _Rule: TypeAlias = Callable[[Precision, Operator, Sequence[Any], _Attributes], Sequence[Interval]]
 
-# The sets of operators whose kernels the bounds allow for.
-_KNOWN_DEVICES = "nnpi", "torch-"
 # IEEE 754 defines these, so their bits are compared unless a standard is chosen.
 _CORRECTLY_ROUNDED = "add", "sub", "mul"
 # The attributes that an elementary function takes as arguments.
@@ -201,10 +200,8 @@ def bounds_of(
         return None
     attributes = operator.defaults | dict(attributes_of(node))
     attributes.pop("outputs", None)
-    is_one_sum = operator.order == "monotonic" or (
-        node.op_type == "Einsum" and len(node.inputs) < 3
-    )
-    if is_one_sum and not own.recipe:
+    is_one_contraction = node.op_type == "Einsum" and len(node.inputs) < 3
+    if (operator.order == "monotonic" or is_one_contraction) and not own.recipe:
         return [_by_monotonic_sum(region, own, feeds)]
 
     precision, inputs = as_read(node, operator, own, feeds)
@@ -221,9 +218,20 @@ def bounds_of(
         return [_in_dtype(bound, precision, expected[0])]
     if operator.order == "none" and not attributes.get("training_mode"):
         return None
+    return _by_rule(region, precision, operator, inputs, attributes, expected)
 
+
+def _by_rule(
+    region: Region,
+    precision: Precision,
+    operator: Operator,
+    inputs: Sequence[Any],
+    attributes: _Attributes,
+    expected: Sequence[Array],
+) -> list[Bound | None]:
+    (node,) = region.nodes
     numerics, rule = precision.numerics, _RULES.get(operator.name)
-    is_unknown = not numerics.operators.startswith(_KNOWN_DEVICES)
+    is_unknown = not is_built_in_set(numerics.operators)  # The bounds allow only for those kernels.
     if rule is None or (is_unknown and implementations_in(numerics, operator)):
         raise Unsupported("no bound is derived for it")
     if operator.name == "Attention" and any(value.name for value in node.outputs[3:]):

@@ -74,6 +74,17 @@ def test_a_node_without_a_bound_is_unjudged():
     assert (result.status, result.rows[0].status) == ("inconclusive", "unjudged")
 
 
+def test_a_users_implementation_is_unjudged_even_if_its_name_is_like_a_built_in_one():
+    @fl.ops.implementation("torch-of-my-own", "Softmax")
+    def softmax(ctx, x, *, axis):
+        return ctx.write(ctx.read(x))
+
+    model = parse("(float[4, 3] x) => (y) { y = Softmax(x) }")
+    profile = replace(fl.get_profile("fp32"), operators="torch-of-my-own")
+    options = {"profile": profile, "backend": Chip(np.negative), "any_order": True}
+    assert fl.verify(model, {"x": normal(4, 3)}, **options).rows[0].status == "unjudged"
+
+
 def test_statistics_are_judged():
     model = parse(
         "(float16[4, 64] x) => (y, mean, inverse) { y, mean, inverse = LayerNormalization(x, w) }",

@@ -31,9 +31,18 @@ Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 _imported: set[str] = set()
 
 
+def _package_of(name: str) -> str:
+    return PACKAGE_OF.get(name) or name.partition(".")[0].partition("@")[0]
+
+
+def is_built_in_set(name: str) -> bool:
+    """Whether fakelowp itself has the implementations that a profile's `operators` names."""
+    return _package_of(name.lower()) in _BUILT_IN
+
+
 def look_up(kind: str, name: str, registered: Mapping[str, Any]) -> Any:
     name = name.lower()
-    package = PACKAGE_OF.get(name) or name.partition(".")[0].partition("@")[0]
+    package = _package_of(name)
     if package in _BUILT_IN:
         if name not in registered or package not in _imported:
             import_module(_BUILT_IN[package])
