@@ -196,9 +196,8 @@ class Profile:
             check_unit(unit)
             if scale_of(unit):
                 raise ValueError("this unit cannot have a scale: list scaled ones in scaled_units")
-        if not isinstance(self.scaled_units, list | tuple) or not all(
-            map(scale_of, self.scaled_units)
-        ):
+        scaled = self.scaled_units
+        if not isinstance(scaled, list | tuple) or not all(map(scale_of, scaled)):
             raise ValueError("scaled_units must be a list of units that have a scale")
         settle(self, "scaled_units", tuple(self.scaled_units))
         if self.recipe is not None:

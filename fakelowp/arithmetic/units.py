@@ -150,9 +150,8 @@ class AlignedSum(BlockUnit):
         if self.scale is None:
             return
         check_choice(self, "scale", get_args(Scale))
-        if self.block % self.group or self.scale_block % (
-            self.group if self.group > 1 else self.block
-        ):
+        shares_a_scale = self.group if self.group > 1 else self.block
+        if self.block % self.group or self.scale_block % shares_a_scale:
             raise ValueError(
                 "group must divide block, and scale_block must be a multiple of group,"
                 " or without one of block"

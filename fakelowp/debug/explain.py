@@ -15,6 +15,7 @@ from fakelowp.arithmetic.catalog import DEFAULT_PROFILE, ProfileLike, get_profil
 from fakelowp.arithmetic.conversions import TO_FP32
 from fakelowp.arithmetic.per_node.numerics import Numerics
 from fakelowp.arithmetic.per_node.rules import describe_unmatched
+from fakelowp.arithmetic.per_node.selectors import MATRIX_PRODUCTS
 from fakelowp.debug.analysis.paired_run import open_run
 from fakelowp.debug.diff.explanation import baseline_inputs
 from fakelowp.graph.io.model_files import ModelLike
@@ -146,7 +147,7 @@ def explain_node(
     model: ModelLike, feeds: Feeds, name: str, index: Sequence[int], profile: ProfileLike | None
 ) -> Explanation:
     run = open_run(model, profile, "fp32")
-    products = [stage.name for stage in run.stages if stage.node.op_type in ("Gemm", "MatMul")]
+    products = [stage.name for stage in run.stages if stage.node.op_type in MATRIX_PRODUCTS]
     if name not in products:
         raise unknown("MatMul or Gemm node", name, products)
     stage, inputs = baseline_inputs(run, name, feeds)

@@ -26,6 +26,7 @@ HELD_TENSOR = "fakelowp.held_tensor"
 REFUSAL = "fakelowp.refusal"
 CONTROL_FLOW = frozenset(["If", "Loop", "Scan", "SequenceMap"])
 
+SHAPE_READERS = "Shape", "Size"  # They look at no value of their input.
 _16_BIT_DTYPES = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 _UNSUPPORTED_DTYPES = {ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128}
 

@@ -27,6 +27,7 @@ _RANGE = re.compile(r"(\d*)\.\.(\d*)|(\d+)")
 ROOT_MODULE = "."  # What `own` calls the outermost module, whose path is empty.
 ANY_INDEX = "#"
 ALIGNMENT = 8  # The most elements that a kernel loads at once.
+MATRIX_PRODUCTS = "MatMul", "Gemm"
 # Where a product has its weight, unless the graph says otherwise. Filters are the left operand.
 WEIGHT_SIDES: dict[str, Literal[0, 1]] = {"Conv": 0, "ConvTranspose": 0, "Gemm": 1, "MatMul": 1}
 # onnxruntime's operators, which are also selected as the ONNX operator at their heart.

@@ -124,9 +124,8 @@ class CauseFinder:
                 suspect = Suspect(stage.name, "quantization", words, inside=True)
                 (self.suspects if is_unusual and not victim else self.minor).append(suspect)
             return own
-        if not is_unusual and not (
-            self._thorough and (may_cancel(stage) or multiplies_narrowly(stage))
-        ):
+        may_hide_harm = self._thorough and (may_cancel(stage) or multiplies_narrowly(stage))
+        if not is_unusual and not may_hide_harm:
             return own
         proper, found, is_marked = diagnose(stage, inputs, wanted, alone, step)
         if not found or victim:

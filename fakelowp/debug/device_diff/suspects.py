@@ -9,14 +9,12 @@ from fakelowp._messages import listing
 from fakelowp.arithmetic.formats import is_float
 from fakelowp.debug.analysis.measures import is_numeric
 from fakelowp.debug.device_diff.differences import Difference, named
-from fakelowp.graph.nodes import name_of, reads, with_nested
+from fakelowp.graph.nodes import SHAPE_READERS, name_of, reads, with_nested
 from fakelowp.graph.passes.placement import Placement
 from fakelowp.graph.passes.selection import profile_for
 from fakelowp.graph.runtime.quantized_pairs import find_pairs
 from fakelowp.graph.runtime.regions import fusions_in
 from fakelowp.testing.mismatch.parts import Part, Values
-
-_OF_SHAPES = "Shape", "Size"
 
 
 def stages_of(model: ir.Model, placement: Placement, dumped: Collection[str]) -> list[Part]:
@@ -73,7 +71,7 @@ class Suspicion:
         for name in self._sources.keys() - values.keys():  # Nothing reads them any more.
             del self._sources[name]
         has_floats = any(is_numeric(x) and is_float(x.dtype) for x in results.values())
-        reads_shape = stage.nodes[-1].op_type in _OF_SHAPES
+        reads_shape = stage.nodes[-1].op_type in SHAPE_READERS
         if reads_shape or (self._of_shapes.issuperset(stage.reads) and not has_floats):
             self._of_shapes.update(results)
             self._beyond_suspicion.update(results)
@@ -177,5 +175,5 @@ def _sources_of(placement: Placement, values: Iterable[ir.Value]) -> list[ir.Nod
     for node in reversed(placement.targets):
         if not needed.isdisjoint(node.outputs):
             nodes.append(node)
-            needed.update(() if node.op_type in _OF_SHAPES else reads(node))
+            needed.update(() if node.op_type in SHAPE_READERS else reads(node))
     return nodes[::-1]

@@ -16,7 +16,7 @@ from fakelowp.debug.analysis.survey import Survey
 from fakelowp.debug.analysis.suspects.records import Cause, Suspect
 from fakelowp.debug.analysis.suspects.roundings import may_be_float
 from fakelowp.debug.diff.error_injection import ErrorInjector
-from fakelowp.graph.nodes import name_of
+from fakelowp.graph.nodes import SHAPE_READERS, name_of
 
 _HARMLESS = 0.5  # Of the tolerance, which leaves the rest to all the other roundings.
 MEASURED_VALUES = 16
@@ -74,7 +74,7 @@ class RepairFinder:
 
     def _readers(self, value: ir.Value) -> list[Stage]:
         stages = filter(None, map(self._stage_of.get, value.consumers()))
-        return [s for s in stages if s.emulated and s.node.op_type not in ("Shape", "Size")]
+        return [s for s in stages if s.emulated and s.node.op_type not in SHAPE_READERS]
 
 
 def _data(stage: Stage) -> list[ir.Value]:

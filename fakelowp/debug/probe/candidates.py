@@ -33,7 +33,7 @@ class Shape(NamedTuple):
         return f"{self.rows} x {self.length} x {self.columns}"
 
 
-class Region(NamedTuple):
+class SizeRange(NamedTuple):
     """Products whose size along `axis` is `bound` or more, or else `bound` or less."""
 
     axis: Axis
@@ -63,7 +63,7 @@ class Candidate(NamedTuple):
     joining: Joining
     schedule: Schedule = ONE_CHAIN
     load_flush: Flush = "none"
-    regions: tuple[Region, ...] = ()
+    regions: tuple[SizeRange, ...] = ()
 
     def order_for(self, shape: Shape) -> Order:
         holding = (region.schedule for region in reversed(self.regions) if region.holds(shape))

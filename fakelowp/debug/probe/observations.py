@@ -130,8 +130,11 @@ class Refutation(NamedTuple):
     passed: int  # Observations, before that one.
 
 
-class Judge:
-    """Outputs that refute one candidate likely refute the next, so it tries those first."""
+class Eliminator:
+    """Holds candidates to observations.
+
+    Outputs that refute one candidate likely refute the next, so it tries those first.
+    """
 
     def __init__(self) -> None:
         self.refutations: list[Refutation] = []

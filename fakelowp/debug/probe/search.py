@@ -23,7 +23,13 @@ from fakelowp.debug.probe import shapes
 from fakelowp.debug.probe.candidates import Candidate, Joining, Shape
 from fakelowp.debug.probe.counterexamples import closest
 from fakelowp.debug.probe.inputs import ProbeGenerator
-from fakelowp.debug.probe.observations import Judge, Observation, Observer, Refutation, Strictness
+from fakelowp.debug.probe.observations import (
+    Eliminator,
+    Observation,
+    Observer,
+    Refutation,
+    Strictness,
+)
 from fakelowp.debug.probe.orders import schedules
 from fakelowp.debug.probe.orders.schedules import NoOrderError, Schedule, ScheduleLearner
 from fakelowp.debug.probe.orders.trees import TreeReader, contrasts
@@ -32,6 +38,7 @@ from fakelowp.debug.probe.units import short_block_units, with_every_block, with
 _SHORT, _LONG = 3, 2 * LONGEST_BLOCK + 5
 _WINDOWS, _BEYOND_WINDOW = (64, 32, 16, 8), 1024  # So many products, then zeros up to that length.
 _MOST_UNITS = 12  # Of those that short sums cannot tell apart, the plainest go on.
+_MOST_BLOCKS = 3
 _MOST_FRESH_CHECKS = 5
 _ZERO_LENGTHS = 1, 2, 4, 8, 16, 32, 64, 192
 _UNIT, _ORDER, _EXTREMES, _CHECK, _SHAPES = range(5)  # How far a search has come.
@@ -73,7 +80,7 @@ class Search:
         self._expected_store, self._expected_flush = expected.to_storage, expected.load_flush
         self.observer, self.generate, self._any_shape = observer, generate, any_shape
         self._input, self._output = generate.input, generate.output
-        self._judge, self._leniency = Judge(), leniency
+        self._eliminator, self._leniency = Eliminator(), leniency
         self._learners: dict[tuple[int, Observer], ScheduleLearner] = {}
         self._products: dict[Shape, Observation] = {}
         self._progress, self.reason = _UNIT, "no unit gives its sums of three products"
@@ -94,13 +101,13 @@ class Search:
                     return match
             except NoOrderError as error:
                 self._reached(_ORDER, str(error))
-                self._judge.examine(candidates[0], [self._short, self._long])
+                self._eliminator.examine(candidates[0], [self._short, self._long])
         return None
 
     def closest(self) -> Refutation:
         benchmark = [self._short, self._long, *self._extremes()]
         benchmark += [self._product(self.observer.shape(k)) for k in shapes.SURVEY_LENGTHS]
-        return closest(self._judge.refutations, benchmark)
+        return closest(self._eliminator.refutations, benchmark)
 
     def _reached(self, progress: int, reason: str) -> None:
         if progress > self._progress:
@@ -124,7 +131,7 @@ class Search:
 
     def _units(self) -> Iterator[list[Candidate]]:
         """Lists of candidates that have the same block, the likeliest first."""
-        observer, generate, survivors = self.observer, self.generate, self._judge.survivors
+        observer, generate, survivors = self.observer, self.generate, self._eliminator.survivors
         stores = self._stores()
         every = [
             Candidate(unit, store, "absent")
@@ -167,12 +174,15 @@ class Search:
         def refuted_at(schedule: Schedule, lengths: Sequence[int]) -> int | None:
             nonlocal found
             seen = list(others)
-            remaining = self._judge.survivors(self._variants(units, schedule), seen)
+            remaining = self._eliminator.survivors(self._variants(units, schedule), seen)
             if (best := next(remaining, None)) is None:
                 return _LONG
             for length in lengths:
                 seen.append(self._product(observer.shape(length)))
-                if self._judge.refuter(best, seen[-1:]) and (best := next(remaining, None)) is None:
+                if (
+                    self._eliminator.refuter(best, seen[-1:])
+                    and (best := next(remaining, None)) is None
+                ):
                     return length
             found = itertools.chain([best], remaining)
             return None
@@ -231,7 +241,9 @@ class Search:
         for strictness, ordinary in itertools.product(self._leniency.levels, again):
             loose = [observation.held_to(strictness) for observation in seen]
             excused = filter(self._leniency.is_excused, self._at_extremes(ordinary))
-            if some := list(itertools.islice(self._judge.survivors(excused, loose), _MOST_UNITS)):
+            if some := list(
+                itertools.islice(self._eliminator.survivors(excused, loose), _MOST_UNITS)
+            ):
                 some.sort(key=lambda x: sum(y.misses(x).sum() for y in seen))
                 return self._first_to_pass(some, loose)
         return None
@@ -240,13 +252,13 @@ class Search:
         self, candidates: Iterable[Candidate], seen: list[Observation]
     ) -> Match | None:
         """A fresh observation that refutes one candidate joins `seen`, for the next."""
-        remaining = self._judge.survivors(candidates, seen)
+        remaining = self._eliminator.survivors(candidates, seen)
         for candidate in itertools.islice(remaining, _MOST_FRESH_CHECKS):
             products = map(self.observer.shape, self._fresh_lengths(candidate))
             checks = self._extremes() + self._fresh_products(products)
             caveat = next((x for x in checks if x.misses(candidate).any()), None)
             checks = [observation.held_to(seen[0].strictness) for observation in checks]
-            if caveat and (refuter := self._judge.refuter(candidate, [*seen, *checks])):
+            if caveat and (refuter := self._eliminator.refuter(candidate, [*seen, *checks])):
                 self._reached(_CHECK, f"what fitted so far failed a fresh check at {refuter.shape}")
                 seen.append(refuter)
                 continue
@@ -277,7 +289,7 @@ class Search:
             if self._leniency.is_excused(candidate) and candidate.schedule != schedules.ONE_CHAIN:
                 sizes = shapes.NARROW_SIZES + shapes.USUAL_SIZES
                 return match._replace(exceptions=survey.wrong_at(match.candidate, sizes))
-            self._judge.examine(candidate, [*match.checks, *self._products.values(), *fresh])
+            self._eliminator.examine(candidate, [*match.checks, *self._products.values(), *fresh])
             usual = f"{self.observer.rows} rows and {self.observer.columns} columns"
             self._reached(_SHAPES, f"a profile fits {usual}, which shape can ask for; but {error}")
             raise
@@ -288,7 +300,7 @@ class Search:
         ordered = self._ordered([candidate._replace(regions=())], observer, [])
         alike = (x for x in ordered if x.joining == candidate.joining)
         seen = [self._product(observer.shape(length)) for length in shapes.SURVEY_LENGTHS]
-        if (found := next(self._judge.survivors(alike, seen), None)) is None:
+        if (found := next(self._eliminator.survivors(alike, seen), None)) is None:
             raise NoOrderError("c joins the sum in another way")
         return found.schedule
 
@@ -297,4 +309,4 @@ def _by_block(candidates: Iterable[Candidate]) -> list[list[Candidate]]:
     groups: dict[int, list[Candidate]] = {}
     for candidate in candidates:
         groups.setdefault(candidate.unit.block, []).append(candidate)
-    return [group[:_MOST_UNITS] for group in list(groups.values())[:3]]
+    return [group[:_MOST_UNITS] for group in list(groups.values())[:_MOST_BLOCKS]]

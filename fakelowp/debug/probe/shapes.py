@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from fakelowp.debug.probe.candidates import Axis, Candidate, Region, Shape
+from fakelowp.debug.probe.candidates import Axis, Candidate, Shape, SizeRange
 from fakelowp.debug.probe.observations import Observation, Observer
 from fakelowp.debug.probe.orders.schedules import NoOrderError, Schedule
 
@@ -50,7 +50,7 @@ class ShapeSurvey(NamedTuple):
             for size in sizes if or_more else reversed(sizes):
                 while self._misses(candidate, axis, size):
                     same = self._first_to_differ(candidate, axis, same, size)
-                    region = Region(axis, same, or_more, self._schedule(candidate, axis, same))
+                    region = SizeRange(axis, same, or_more, self._schedule(candidate, axis, same))
                     candidate = candidate._replace(regions=(*candidate.regions, region))
                 same = size
         return candidate

@@ -15,6 +15,7 @@ from fakelowp.arithmetic.formats import FP32, get_format
 from fakelowp.arithmetic.per_node.rules import Rule
 from fakelowp.arithmetic.per_node.selectors import (
     ALIGNMENT,
+    MATRIX_PRODUCTS,
     WEIGHT_SIDES,
     AtenCall,
     NodeLabels,
@@ -58,7 +59,7 @@ def labels_of(node: ir.Node) -> NodeLabels:
     if node.domain == MICROSOFT:
         weight = 1 if node.op_type == "Attention" else labels.weight  # That of its projection.
         labels = labels._replace(domain=MICROSOFT, weight=weight)
-    if standard_type(node.op_type) not in ("MatMul", "Gemm") or labels.layout:
+    if standard_type(node.op_type) not in MATRIX_PRODUCTS or labels.layout:
         return labels
     return labels._replace(layout=layout_of(*map(node.attributes.get_int, ("transA", "transB"))))
 

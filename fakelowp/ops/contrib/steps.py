@@ -14,22 +14,17 @@ from fakelowp.ops.core.implementations.operators import implementation_of
 from fakelowp.ops.core.registry import definitions_of
 
 
+def _declared_dtype(ctx: Context, x: Array) -> np.dtype[Any]:
+    """The floats between steps are held in float32, but stand for tensors of the node's dtype."""
+    floats = (dtype for dtype in ctx.dtypes if dtype is not None and is_float(dtype))
+    return next(floats, x.dtype) if is_float(x.dtype) else x.dtype
+
+
 def run_step(ctx: Context, name: str, *inputs: Any, **attributes: Any) -> tuple[Array, ...]:
     """The outputs of the profile's implementation of the operator, or else of the general rule."""
     operator = max(definitions_of(name), key=lambda entry: entry.since)
     if own := implementation_of(ctx.numerics, operator):
-        declared = next(
-            (dtype for dtype in ctx.dtypes if dtype is not None and is_float(dtype)), None
-        )
-        # The floats between steps are held in float32, but stand for tensors of the node's dtype.
-        dtypes = tuple(
-            None
-            if x is None
-            else x.dtype
-            if declared is None or not is_float(x.dtype)
-            else declared
-            for x in inputs
-        )
+        dtypes = tuple(None if x is None else _declared_dtype(ctx, x) for x in inputs)
         inner = ctx._replace(node=ctx.node._replace(op_type=name), dtypes=dtypes)
         results = own.function(inner, *inputs, **own.arguments(operator, attributes))
     if not own or results is NotImplemented:

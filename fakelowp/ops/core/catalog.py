@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 
 from fakelowp._types import Array
-from fakelowp.arithmetic.per_node.selectors import WEIGHT_SIDES, NodeLabels, layout_of
+from fakelowp.arithmetic.per_node.selectors import (
+    MATRIX_PRODUCTS,
+    WEIGHT_SIDES,
+    NodeLabels,
+    layout_of,
+)
 from fakelowp.arithmetic.profiles import Profile
 from fakelowp.kernels.protocol import Kernels, Packed
 from fakelowp.ops import contrib, standard  # noqa: F401
@@ -47,7 +52,7 @@ def call(
     arrays = [x if x is None or isinstance(x, Packed) else np.asarray(x) for x in inputs]
     dtypes = [None if x is None else x.dtype for x in arrays]
     given = {key: value for key, value in attributes.items() if value is not None}
-    if operator.name in ("MatMul", "Gemm") and not labels.layout:
+    if operator.name in MATRIX_PRODUCTS and not labels.layout:
         labels = labels._replace(layout=layout_of(given.get("transA"), given.get("transB")))
     labels = labels._replace(weight=WEIGHT_SIDES.get(operator.name))
     check_names(profile)

@@ -157,8 +157,8 @@ class Golden:
             )
 
     def to_bytes(self) -> bytes:
-        # Rewording a profile's evidence must not change anybody's files.
         """The content of its file."""
+        # Rewording a profile's evidence must not change anybody's files.
         profile = self.profile and profile_to_toml(replace(self.profile, evidence=""))
         arrays = {
             "program": {"": np.frombuffer(self.program, np.uint8)},
@@ -242,9 +242,8 @@ class Golden:
         files["model.onnx"] = ir.to_proto(model).SerializeToString()
         for side, arrays in ("input", self.inputs), ("output", self.outputs):
             for index, (name, x) in enumerate(arrays.items()):
-                files[f"{_DATA_SET}/{side}_{index}.pb"] = onnx.numpy_helper.from_array(
-                    x, name
-                ).SerializeToString()
+                tensor = onnx.numpy_helper.from_array(x, name)
+                files[f"{_DATA_SET}/{side}_{index}.pb"] = tensor.SerializeToString()
         write_folder(Path(folder), files, _EXPORTED_TENSOR)
 
     def _kept_in_float32(self, model: ir.Model) -> list[Select]:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from fakelowp._types import Array
 from fakelowp.arithmetic.formats import is_float
+from fakelowp.arithmetic.per_node.selectors import MATRIX_PRODUCTS
 from fakelowp.errors import BackendError
 from fakelowp.graph.backends import Backend
 from fakelowp.graph.foreign import is_supported
@@ -32,7 +33,7 @@ class Product:
     def of(cls, part: Part, values: Mapping[str, Any]) -> "Product | None":
         """The part as a product; None unless it is one MatMul or Gemm, on float matrices."""
         node = part.nodes[0]
-        if len(part.nodes) > 1 or node.domain or node.op_type not in ("MatMul", "Gemm"):
+        if len(part.nodes) > 1 or node.domain or node.op_type not in MATRIX_PRODUCTS:
             return None
         a, b, *bias = (_array(value, values) for value in node.inputs)
         if not part.region.target or min(a.ndim, b.ndim) < 2 or not is_float(a.dtype):

@@ -79,17 +79,12 @@ def _reads_data(graph: Any) -> bool:
 def _writes_through_a_view(block: Any) -> bool:
     """Assignment by index, a copy_ into a slice, is the one such write that the exporter keeps."""
     for node in block.nodes():
-        if (
-            node.kind().endswith("_")
-            and not node.kind().endswith(("__", "::copy_"))
-            and node.inputsSize()
-        ):
+        is_in_place = node.kind().endswith("_") and not node.kind().endswith(("__", "::copy_"))
+        if is_in_place and node.inputsSize():
             target = node.inputsAt(0)
             aliasing = [target.node(), *(use.user for use in target.uses())]
-            if any(
-                "Tensor(a)" in other.schema() or "Tensor(a ->" in other.schema()
-                for other in aliasing
-            ):
+            schemas = (other.schema() for other in aliasing)
+            if any("Tensor(a)" in schema or "Tensor(a ->" in schema for schema in schemas):
                 return True
         if any(map(_writes_through_a_view, node.blocks())):
             return True

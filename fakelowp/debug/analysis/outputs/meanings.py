@@ -23,7 +23,7 @@ from fakelowp.debug.analysis.measures import (
 from fakelowp.debug.analysis.outputs.scales import least, scales_within
 from fakelowp.debug.analysis.paired_run import PairedRun
 from fakelowp.debug.analysis.stages import Stage, Values
-from fakelowp.graph.nodes import constant_of, moves_data, name_of, operator_of
+from fakelowp.graph.nodes import SHAPE_READERS, constant_of, moves_data, name_of, operator_of
 
 _JOINS = {"Concat", "Where", "ScatterND", "ScatterElements"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
@@ -141,7 +141,7 @@ def _data(stage: Stage) -> list[ir.Value]:
 
 def _may_assemble(stage: Stage) -> bool:
     node, data = stage.node, _data(stage)
-    if len(stage.nodes) > 1 or not data or node.op_type in ("Shape", "Size", "Dropout"):
+    if len(stage.nodes) > 1 or not data or node.op_type in (*SHAPE_READERS, "Dropout"):
         return False
     if node.op_type in _ARITHMETIC:
         return len(data) == 1 and (node.op_type != "Div" or data[0] is node.inputs[0])

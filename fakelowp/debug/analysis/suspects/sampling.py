@@ -5,6 +5,7 @@ only slower to measure.
 """
 
 from fakelowp.arithmetic.per_node.numerics import GENERAL
+from fakelowp.arithmetic.per_node.selectors import MATRIX_PRODUCTS
 from fakelowp.debug.analysis.stages import Stage, Values
 from fakelowp.graph.nodes import name_of
 
@@ -30,7 +31,7 @@ def some_rows(stage: Stage, inputs: Values, wanted: Values) -> tuple[Values, Val
     depends_on_sizes = numerics.by_sizes or numerics.quantized or numerics.operators != GENERAL
     if rows < _STRIDE or depends_on_sizes:
         return None
-    if node.op_type in ("MatMul", "Gemm"):
+    if node.op_type in MATRIX_PRODUCTS:
         (left, a), (right, b) = operands[:2]
         if min(a.ndim, b.ndim) < 2 or left is right or node.attributes.get_int("transA"):
             return None

@@ -2,11 +2,10 @@
 
 import onnx_ir as ir
 
-from fakelowp.graph.nodes import ATEN_OPERATOR, is_random, operator_of, subgraphs
+from fakelowp.graph.nodes import ATEN_OPERATOR, SHAPE_READERS, is_random, operator_of, subgraphs
 
 # Node metadata, so that the mark travels with a region whose Shape nodes lie outside it.
 _MARK = "fakelowp.shape_arithmetic"
-_SOURCES = {("", "Shape"), ("", "Size")}
 
 
 def is_shape_arithmetic(node: ir.Node) -> bool:
@@ -31,7 +30,7 @@ def _mark(graph: ir.Graph, from_shapes: set[ir.Value], fixed: set[ir.Value]) -> 
                     others = set(sources) - fixed
                     if others and others <= from_shapes:
                         from_shapes.add(output)
-        elif (node.domain, node.op_type) in _SOURCES:
+        elif node.op_type in SHAPE_READERS and not node.domain:
             from_shapes.update(node.outputs)
         elif ATEN_OPERATOR in node.metadata_props:
             continue  # PyTorch computes it as a tensor, whatever that was made from.

@@ -136,9 +136,8 @@ def layer_norm(
     offset = 0 if bias is None else ctx.read(bias)
     if input_format(ctx) != FP32:
         y = v.fma(factor, -factor * mean).fma(gain, offset)
-    elif ctx.node.call.arguments and not ctx.node.call.argument(
-        _WEIGHT
-    ):  # The front end has made up the scale.
+    elif ctx.node.call.arguments and not ctx.node.call.argument(_WEIGHT):
+        # The front end has made up the scale.
         y = (v - mean).fma(factor, offset)
     else:
         y = ((v - mean) * factor).fma(gain, offset)
