@@ -3,18 +3,26 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import pytest
-from released.write_files import CASES, FOLDER
+from onnx.reference import ReferenceEvaluator
+from released.write_files import CASES, FOLDER, HOST_CASES, run_caffe2, wave
 
 import fakelowp as fl
+from fakelowp.caffe2.proto import caffe2_pb2
+from fakelowp.caffe2.python import core
 from fakelowp.testing import Golden, assert_same_bits
 from fakelowp.testing.golden.fixture import GoldenFixture
 
 from support.backends import Delegating
-from support.models import run
+from support.models import parse, run
 
 each_case = pytest.mark.parametrize("name", CASES)
+on_the_host = pytest.mark.filterwarnings("ignore::fakelowp.HostFallbackWarning")
+
+LEGACY_FP32 = replace(fl.get_profile("fp32"), legacy=True)
+LSTM_INPUTS = {"x": wave(3, 5, 4), "w": wave(1, 8, 4), "r": wave(1, 8, 2)}
 
 
 def recorded(name):
@@ -30,13 +38,13 @@ def test_the_files_are_of_version_1_and_version_2_means_something_else(name):
     assert not fl.compare(today, recorded(name)).ok
 
 
-@pytest.mark.parametrize("name", [*CASES, "chip"])
+@pytest.mark.parametrize("name", [*CASES, *HOST_CASES, "chip"])
 def test_a_golden_file_replays_also_when_saved_again(name, backend, tmp_path):
     golden = Golden.load(FOLDER / f"{name}.golden")
     golden.save(tmp_path / "again.golden")
     again = Golden.load(tmp_path / "again.golden")
     assert again.to_bytes() == golden.to_bytes()
-    assert [str(file.check(backend)) for file in (golden, again)] == ["the outputs match"] * 2
+    assert [file.check(backend).status for file in (golden, again)] == ["passed"] * 2
 
 
 @each_case
@@ -58,6 +66,61 @@ def test_an_offloaded_model_replays(name, backend, tmp_path):
     assert_same_bits(golden.outputs["y"], recorded(name))
     assert golden.check(backend).ok
     assert fl.verify(path, feeds).ok
+
+
+@on_the_host
+@pytest.mark.parametrize("name", HOST_CASES)
+def test_the_host_nodes_of_an_offloaded_model_keep_their_bits(name, backend):
+    session = fl.Session(FOLDER / f"{name}.onnx", backend=backend)
+    assert_same_bits(session.run(["y"], HOST_CASES[name].feeds)[0], recorded(name))
+
+
+# No file can stand for these: their bits depend on the CPU.
+@on_the_host
+@pytest.mark.parametrize(
+    "call", ["LSTM<hidden_size = 2>(x, w, r)", "LRN<size = 3, alpha = 0.5>(image)", "DFT(image)"]
+)
+def test_a_legacy_profile_gives_the_evaluators_bits(call):
+    model = parse(f"() => (y) {{ y = {call} }}", image=wave(1, 7, 9, 1), **LSTM_INPUTS)
+    (wanted,) = ReferenceEvaluator(model).run(None, {})
+    assert_same_bits(run(model, {}, profile=LEGACY_FP32), wanted)
+
+
+@on_the_host
+@pytest.mark.parametrize(
+    ("call", "opset"),
+    [
+        ("LSTM<hidden_size = 2, clip = 0.1>(x, w, r)", 21),
+        ("LSTM<hidden_size = 2, input_forget = 1>(x, w, r)", 21),
+        ('LSTM<hidden_size = 2, activations = ["Tanh", "Relu", "Relu"]>(x, w, r)', 21),
+        ('LSTM<hidden_size = 2>(x, w, r, "", lengths)', 21),
+        ("Hardmax(x)", 11),
+        ("RoiAlign(image, box, first)", 13),
+        ("QLinearConv(codes, one, zero, filters, scales, zero, one, zero)", 21),
+    ],
+)
+def test_a_legacy_profile_does_not_keep_the_evaluators_mistakes(call, opset):
+    constants = {
+        **LSTM_INPUTS,
+        "lengths": np.int32([1, 2, 3, 1, 2]),
+        "image": wave(1, 1, 4, 4),
+        "box": np.float32([[0, 0, 2, 3]]),
+        "first": np.array([0]),
+        "codes": np.uint8([[[1, 2, 3]]]),
+        "filters": np.uint8([[[4]], [[5]]]),
+        "scales": np.float32([1, 2]),
+        "one": np.array(1, np.float32),
+        "zero": np.array(0, np.uint8),
+    }
+    model = parse(f"() => (y) {{ y = {call} }}", opset=opset, **constants)
+    assert_same_bits(run(model, {}, profile=LEGACY_FP32), run(model, {}, profile="fp32"))
+
+
+def test_an_offloaded_caffe2_net_replays():
+    core.GlobalInit(["caffe2", "--glow_global_fp16=1"])
+    net = caffe2_pb2.NetDef.FromString((FOLDER / "caffe2.pb").read_bytes())
+    assert [op.type for op in net.op] == ["Onnxifi"]
+    assert_same_bits(run_caffe2(net), np.load(FOLDER / "caffe2.npy"))
 
 
 @each_case

@@ -1,17 +1,25 @@
 """Runs an oracle's cases through a Session, and compares by bits."""
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 import fakelowp as fl
 from spec.arithmetic import Constant
 from spec.cases import DOMAIN, ORACLES
+
+# A legacy profile leaves a Cast to these on the host, as tests/released shows.
+_NEWER_TYPES = [
+    getattr(TensorProto, name)
+    for name in ("INT4", "UINT4", "FLOAT6E2M3", "FLOAT6E3M2", "FLOAT8E8M0")
+]
 
 
 def disagreements(operator, arithmetic):
     """Yields a description of each output on which fakelowp and the operator's oracles differ."""
     for oracle in ORACLES[operator]:
         for number, case in enumerate(oracle.cases):
+            if arithmetic.is_legacy and case.attributes.get("to") in _NEWER_TYPES:
+                continue
             for difference in compare(oracle, case, arithmetic):
                 yield f"{oracle.function.__name__}, case {number} {case.attributes}, {difference}"
 

@@ -1,10 +1,11 @@
 """Runs a node that no backend takes, on the first of these that has it: fakelowp's own operator
 in float32; onnxruntime, where it is installed; ONNX's evaluator, for the operators that it gets
-right. The evaluator ignores attributes and opsets without a word, so it is never tried on others.
+right. The evaluator ignores attributes and opsets without a word, so it is never tried on others,
+unless a legacy profile has to give the bits that it gave.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
@@ -60,13 +61,12 @@ def host_step(
         values = filter(None, node.inputs)
         arguments = [name_of(v) if v.const_value is None else constant_of(v) for v in values]
         return Step(call.run, arguments, list(map(name_of, node.outputs)), describe(node))
-    can_evaluate = _evaluator_is_right(node, opsets)
-    if prefers_evaluator and can_evaluate:
+    if prefers_evaluator and _evaluator_has(region, opsets):
         run = _in_evaluator(region.to_model(opsets))
     elif operator_objection(node, profile) is None:
         return node_step(node, kernels, profile, Constants())
     else:
-        run = _in_another_runtime(region, opsets, can_evaluate)
+        run = _in_another_runtime(region, opsets, _evaluator_is_right(node, opsets))
     names = list(map(name_of, region.feeds))
     return Step(
         lambda *inputs: run(dict(zip(names, inputs, strict=True))),
@@ -78,7 +78,10 @@ def host_step(
 
 
 def refuse_missing_operators(
-    nodes: Iterable[ir.Node], opsets: Mapping[str, int], profile: Profile
+    nodes: Iterable[ir.Node],
+    opsets: Mapping[str, int],
+    profile: Profile,
+    prefer_evaluator: Container[ir.Node],
 ) -> None:
     """One error for all the host nodes that nothing can run."""
     missing = Counter[str]()
@@ -87,8 +90,11 @@ def refuse_missing_operators(
             continue
         if host_call_of(node) or _evaluator_is_right(node, opsets):
             continue
+        alone = Region.of_node(None, node)
+        if node in prefer_evaluator and _evaluator_has(alone, opsets):
+            continue
         try:
-            _in_another_runtime(Region.of_node(None, node), opsets, can_evaluate=False)
+            _in_another_runtime(alone, opsets, can_evaluate=False)
         except Unsupported:
             missing[f"{node.domain}.{node.op_type}".removeprefix(".") + f" ({objection})"] += 1
     if missing:
@@ -106,6 +112,14 @@ def _has_onnxruntime() -> bool:
 def _evaluator_is_right(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     since = None if node.domain else EVALUATOR_SINCE.get(node.op_type)
     return since is not None and since <= opsets.get("", 0) <= NEWEST_TESTED_OPSET
+
+
+def _evaluator_has(region: Region, opsets: Mapping[str, int]) -> bool:
+    try:
+        _in_evaluator(region.to_model(opsets))
+    except (RuntimeError, TypeError, ImportError):
+        return False
+    return True
 
 
 def _in_another_runtime(region: Region, opsets: Mapping[str, int], can_evaluate: bool) -> _Run:

@@ -10,7 +10,7 @@ from fakelowp.arithmetic.profiles import Profile
 from fakelowp.graph.backends import BackendLike, Runner, get_backend, is_built_in
 from fakelowp.graph.foreign import compile_foreign
 from fakelowp.graph.nodes import constant_of, is_16_bits, is_control_flow, name_of
-from fakelowp.graph.passes.first_release import legacy_emulates
+from fakelowp.graph.passes.first_release import legacy_evaluates
 from fakelowp.graph.passes.fusions import Fused, find_fusions
 from fakelowp.graph.passes.partition import Region, partition
 from fakelowp.graph.passes.placement import Placement
@@ -31,7 +31,8 @@ def build_program(
     """The whole model's program. It gives the graph's outputs, and then the `intermediates`."""
     targets = placement.all_targets
     on_host = [node for node, target in targets.items() if target is None]
-    refuse_missing_operators(on_host, model.opset_imports, placement.host_profile)
+    evaluated = {node for node in on_host if placement.legacy and legacy_evaluates(node, model)}
+    refuse_missing_operators(on_host, model.opset_imports, placement.host_profile, evaluated)
     backends = {target.backend.name for target in set(targets.values()) if target}
     backends |= set() if backend is None else {get_backend(backend).name}
     # The reference has to run without the extension, host nodes included.
@@ -91,8 +92,7 @@ def region_step(
     elif target is None and placement.widens_on_host(node):
         return kernel_step(region, host_kernels, host_profile.keeping_fp32(Select()), open_edges)
     elif target is None:
-        was_evaluated = node.graph is not model.graph or not legacy_emulates(node)
-        prefers_evaluator = placement.legacy and was_evaluated
+        prefers_evaluator = placement.legacy and legacy_evaluates(node, model)
         step = host_step(region, model.opset_imports, kernels, host_profile, prefers_evaluator)
     elif is_built_in(target.backend):
         return kernel_step(region, target.backend.name, target.profile, open_edges)

@@ -10,6 +10,7 @@ from fakelowp.graph.passes.marks.shape_arithmetic import mark_shape_arithmetic
 
 
 def mark_exact_nodes(graph: ir.Graph, profiles: Iterable[Profile]) -> None:
-    mark_shape_arithmetic(graph)
-    if not any(profile.legacy for profile in profiles):
+    legacy = any(profile.legacy for profile in profiles)
+    mark_shape_arithmetic(graph, enters_bodies=not legacy)
+    if not legacy:
         mark_integer_epilogues(graph)

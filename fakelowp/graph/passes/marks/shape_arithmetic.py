@@ -12,15 +12,18 @@ def is_shape_arithmetic(node: ir.Node) -> bool:
     return _MARK in node.metadata_props
 
 
-def mark_shape_arithmetic(graph: ir.Graph) -> None:
-    _mark(graph, set(), set())
+def mark_shape_arithmetic(graph: ir.Graph, enters_bodies: bool) -> None:
+    """Unless it `enters_bodies`, control flow is judged by its own inputs, like any other node."""
+    _mark(graph, set(), set(), enters_bodies)
 
 
-def _mark(graph: ir.Graph, from_shapes: set[ir.Value], fixed: set[ir.Value]) -> None:
+def _mark(
+    graph: ir.Graph, from_shapes: set[ir.Value], fixed: set[ir.Value], enters_bodies: bool = True
+) -> None:
     fixed.update(graph.initializers.values())
     for node in graph:
         inputs = {i: value for i, value in enumerate(node.inputs) if value is not None}
-        if bodies := subgraphs(node):
+        if enters_bodies and (bodies := subgraphs(node)):
             for body in bodies:
                 _mark(body, from_shapes, fixed)
             if node.op_type == "If":
