@@ -61,7 +61,7 @@ if TYPE_CHECKING:
     from fakelowp.testing.mismatch.search import MismatchExplanation
     from fakelowp.testing.verify.verdicts import Verification
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AlignedSum",

@@ -28,7 +28,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /* The version of this header. */
-#define FL_VERSION "0.1.0"
+#define FL_VERSION "0.2.0"
 
 /* The version of the library that was loaded. */
 const char* fl_version(void);
