@@ -1,3 +1,11 @@
+// How a product is cut up. `dot` first hands integer, depthwise, thin and finely ordered products
+// to kernels of their own. Any other is divided into Tasks, each a band of rows by a strip of
+// columns, so no two threads share a sum.
+//
+// A Task walks along k in stretches of whole unit blocks, and its sums rest in float32 between
+// them. For each stretch it rounds B into panels, unless B is packed, and A a few rows at a time;
+// the unit's `Advance` does the arithmetic. The last stretch rounds the sums and runs the epilogue
+// while they are in cache. An order of summation is several such walks, joined on a stack.
 #include "kernels/products/gemm.hpp"
 
 #include "core/threads.hpp"
