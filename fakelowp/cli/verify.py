@@ -86,8 +86,8 @@ def verify(
         counts = Counter(row.status for row in result.rows)
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         print(f"{counted(len(result.rows), headings[0])}: {tally}")
-    else:
-        display.print_table(headings, result.rows)
+    else:  # A chip may have three operators of hundreds. The summary names the others.
+        display.print_table(headings, [row for row in result.rows if row.status != "unsupported"])
     print(result)
     if save and result.failure:
         words = [as_argument(save), "--backend", str(backend)]

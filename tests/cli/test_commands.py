@@ -75,6 +75,12 @@ def test_verify_passes(cli):
     assert cli("verify", "m.onnx", "--inputs", "in.npz")[0] == 0
 
 
+def test_verifys_table_leaves_unsupported_operators_to_the_summary(cli):
+    backend = "--backend", "support.backends:Faithful"
+    status, output, _ = cli("verify", "--op", "Erf", "--op", "MatMul", "--examples", "2", *backend)
+    assert (status, output.count("Erf"), "unsupported: Erf" in output) == (0, 1, True)
+
+
 def test_a_mismatch_exits_1_and_its_replay_line_works(cli):
     status, output, _ = cli("verify", "--op", "MatMul", "--backend", "support.backends:reversing")
     assert (status, "shrunk case" in output) == (1, True)
