@@ -37,7 +37,7 @@ class Run {
   Digests all() {
     for (const Exponents range : kRanges) {
       rounding(range), elementwise(range), chains(range), matrix_units(range), embeddings(range);
-      quantization(range);
+      quantization(range), convolutions(range), narrow_operands(range);
     }
     integers();
     return digests_;
@@ -121,7 +121,7 @@ class Run {
                               out.data()};
         k_.prepare({formula, {kRows, kLength}, {rows, rows, rows}, false})->run(data);
       };
-      for (int op = 0; op <= static_cast<int>(Unary::mkl_cos); ++op) {
+      for (int op = 0; op <= static_cast<int>(Unary::atanh); ++op) {
         evaluate({{Opcode::unary, op, {2}}}), note(named("unary", op), out);
       }
       for (int op = 0; op <= static_cast<int>(Binary::scale); ++op) {
@@ -133,6 +133,13 @@ class Run {
         evaluate({mufu}), note(named("mufu", op), out);
       }
       evaluate({{Opcode::fma, 0, {0, 1, 3}, 0, to}}), note("fma", out);
+      for (int op = 0; op <= static_cast<int>(Comparison::less_equal); ++op) {
+        evaluate({{Opcode::compare, op, {2, 3}}, {Opcode::select, 0, {4, 0, 1}}});
+        note(named("compare and select", op), out);
+      }
+      Instruction by_index{Opcode::look_up, static_cast<int>(Element::float32), {2}};
+      by_index.table = table.data(), by_index.table_size = 5;
+      evaluate({by_index}), note("look_up by index", out);
       for (const Element key : {Element::half, Element::bfloat}) {
         evaluate({{Opcode::look_up, static_cast<int>(key), {1}, 0, {}, 0, table.data()}});
         note("look_up", out);
@@ -228,6 +235,65 @@ class Run {
     chain("bf16-acc16", kBfloat, false, kBfloat, false);
     chain("flushing fp16", kHalf, false, kHalf, true);
     chain("fused fp16", kHalf, true, kHalf, false);
+  }
+
+  // A product with everything but its operands, in fp16 with float32 sums.
+  static DotCall plain_product(Index rows, Index depth, Index columns, float* out) {
+    const Chain chain{true, kHalf, kSingle, false, false, 0x1p-14f};
+    return {{},    {},    nullptr, out,   {},    rows,    depth,   columns,
+            false, chain, kHalf,   kHalf, kHalf, nullptr, nullptr, 0};
+  }
+
+  // 3 x 3 windows, read from the image in place. One filter takes the depthwise kernel.
+  void convolutions(Exponents range) {
+    constexpr Index kTaps = 3, kDepth = kTaps * kTaps;
+    for (const Index side : {4, 9, 16, 37}) {
+      const Floats image = values(side * side, range);
+      std::vector<Index> taps;
+      for (Index k = 0; k < kDepth; ++k) taps.push_back(k / kTaps * side + k % kTaps);
+      for (const Index stride : {1, 2, 3}) {
+        std::vector<Index> windows;
+        for (Index y = 0; y + kTaps <= side; y += stride) {
+          for (Index x = 0; x + kTaps <= side; x += stride) windows.push_back(y * side + x);
+        }
+        const Index columns = std::ssize(windows);
+        for (const Index filters : {1, 7}) {
+          const Floats weights = values(filters * kDepth, kOrdinary);
+          Floats out(filters * columns);
+          DotCall call = plain_product(filters, kDepth, columns, out.data());
+          call.a = {weights.data(), kDepth, 1}, call.b = {image.data(), 0, 0};
+          call.is_gathered = true;
+          call.b_row_offsets = taps.data(), call.b_column_offsets = windows.data();
+          k_.dot(call), note(named("convolution", static_cast<int>(filters)), out);
+        }
+      }
+    }
+  }
+
+  // Arrays of 16-bit values: a formula writes them, and a product with an epilogue reads them.
+  void narrow_operands(Exponents range) {
+    constexpr Index kSide = 37, kSize = kSide * kSide;
+    Floats x = values(kSize, range), out(kSize);
+    std::vector<std::uint16_t> codes(kSize);
+    const Layout floats{Element::float32, {kSide, 1}};
+    const Formula copy{{{Opcode::load, 0, {}}}, {0}};
+    const Formula relu{{{Opcode::load, 0, {}}, {Opcode::unary, static_cast<int>(Unary::relu), {0}}},
+                       {1}};
+    const auto epilogue = k_.prepare({relu, {kSide, kSide}, {floats, floats}, true});
+    for (const Element element : {Element::half, Element::bfloat}) {
+      void* const arrays[] = {x.data(), codes.data()};
+      k_.prepare({copy, {kSide, kSide}, {floats, {element, {kSide, 1}}}, false})->run(arrays);
+      for (const Index rows : {Index{1}, kSide}) {
+        Floats sums(kSize);
+        void* const results[] = {sums.data(), out.data()};
+        const auto* const operand = reinterpret_cast<const float*>(codes.data());
+        DotCall call = plain_product(rows, kSide, kSide, sums.data());
+        call.a = {operand, kSide, 1}, call.b = {operand, 1, kSide};
+        call.a_element = call.b_element = element;
+        if (rows == kSide) call.epilogue = epilogue.get(), call.epilogue_data = results;
+        k_.dot(call), note("16-bit operands", call.epilogue ? out : sums);
+      }
+    }
   }
 
   void matrix_units(Exponents range) {
