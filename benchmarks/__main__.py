@@ -1,82 +1,36 @@
 """python -m benchmarks [SUITE ...]: prints a Markdown table per suite."""
 
 import argparse
+import os
 
-import numpy as np
-from threadpoolctl import threadpool_info, threadpool_limits
-
-import fakelowp as fl
-from benchmarks import (
-    arithmetic,
-    c_library,
-    eager,
-    functions,
-    matrix_units,
-    models,
-    modules,
-    nnpi,
-    nodes,
-    orders,
-    overhead,
-    quantization,
-    scans,
-    torch_cuda,
-    tuning,
-)
-from benchmarks.harness import Race, measure
-from fakelowp import _native
-
-SUITES = {
-    "matmul": arithmetic.matmul,
-    "decoding": arithmetic.decoding,
-    "overhead": overhead.races,
-    "round": arithmetic.rounding,
-    "threads": arithmetic.threads,
-    "nnpi": nnpi.races,
-    "units": matrix_units.races,
-    "quantize": quantization.races,
-    "orders": orders.races,
-    "nodes": nodes.races,
-    "scans": scans.races,
-    "functions": functions.races,
-    "models": models.races,
-    "eager": eager.races,
-    "torch-cuda": torch_cuda.races,
-    "modules": modules.races,
-    "tune": tuning.races,
-    "c": c_library.races,
+# The peers read these when they are loaded. onnxruntime has no such setting.
+PEERS_ON_AVX2 = {
+    "OPENBLAS_CORETYPE": "Haswell",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-
-
-def figure(x: float) -> str:
-    return f"{x:.0f}" if x >= 100 else f"{x:.3g}"
-
-
-def row(race: Race) -> str:
-    ours, peer = measure(race)
-    cells = race.name, figure(ours), race.peer_name, figure(peer), f"{ours / peer:.3g}"
-    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
-    parser.add_argument("--isa", choices=_native.instruction_sets())
+    parser.add_argument("suites", nargs="*", help="named in benchmarks/suites.py; all by default")
+    parser.add_argument(
+        "--isa",
+        choices=["baseline", "avx2", "avx512"],
+        help="avx2 also holds NumPy and PyTorch to it",
+    )
     parser.add_argument("--only", default="", help="only the rows whose names contain this")
     arguments = parser.parse_args()
-    _native.set_instruction_set(arguments.isa or _native.instruction_set())
-    fl.set_num_threads(1)
-    threadpool_limits(1)
-    blas = next(pool for pool in threadpool_info() if pool["user_api"] == "blas")
-    print(
-        f"fakelowp {fl.__version__} ({_native.instruction_set()}); NumPy {np.__version__} with"
-        f" {blas['internal_api']} {blas['version']} ({blas.get('architecture')}); one thread"
-    )
-    for name in arguments.suites or SUITES:
-        print(f"\n| {name} | ms | Peer | ms | Ratio |\n|---|--:|---|--:|--:|")
-        for race in SUITES[name]():
-            if arguments.only in race.name:
-                print(row(race), flush=True)
+    if arguments.isa == "avx2":
+        os.environ.update(PEERS_ON_AVX2)
+
+    from benchmarks.suites import SUITES, print_tables
+
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite is called {min(unknown)}; there are {', '.join(SUITES)}")
+    print_tables(arguments.suites or SUITES, arguments.only, arguments.isa)
 
 
 main()
