@@ -3,43 +3,77 @@
 The runs are seeded. For a longer one, pass `--fuzz 20000`.
 """
 
+import copy
+import ctypes
 import hashlib
 import io
 import json
-from contextlib import contextmanager
-from dataclasses import replace
+import math
+import shutil
+import tomllib
+from dataclasses import fields, replace
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
+import tomli_w
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, Sizes, get_select
+from fakelowp.arithmetic.formula_text import FUNCTION_NAMES, PRIMITIVES
 from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fakelowp as fl
+from fakelowp._files import write_atomically
 from fakelowp.arithmetic.catalog import PROFILES
+from fakelowp.arithmetic.devices.mufu.files import current_table
+from fakelowp.arithmetic.formats import BF16
+from fakelowp.arithmetic.orders import ORDER_KINDS
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
-from fakelowp.caffe2 import NetError, load_net, to_onnx
+from fakelowp.arithmetic.quantization.recipes import RECIPES
+from fakelowp.arithmetic.quantization.scalings import EXTREMES
+from fakelowp.arithmetic.unit_text import unit_to_text
+from fakelowp.arithmetic.units import UNIT_FAMILIES
+from fakelowp.caffe2 import load_net, to_onnx
 from fakelowp.caffe2._engine.operators.definitions import DEFINITIONS
 from fakelowp.caffe2.python import workspace
 from fakelowp.caffe2.python.onnx.onnxifi import onnxifi_caffe2_net
-from fakelowp.errors import FakelowpError, InputError, NodeError, ProfileError
+from fakelowp.errors import (
+    FakelowpError,
+    InputError,
+    MufuTableError,
+    ProfileError,
+    UnknownNameError,
+)
 from fakelowp.graph.io.tensors.tensor_files import read_arrays
 from fakelowp.testing import Golden, assert_same_bits
+from fakelowp.testing.capture.recording import RecordedCase, Recording
+from fakelowp.testing.capture.replay import replay
 from fakelowp.testing.golden import GoldenFileError
 
+from support import c_library as c
 from support.caffe2 import feed, net, op
-from support.models import normal, parse
-
-pytestmark = pytest.mark.filterwarnings("ignore::fakelowp.HostFallbackWarning")
-
-INTEGERS = st.integers(-3, 70) | st.sampled_from([-(2**63), -(2**31), 2**31, 2**62, 2**63 - 1])
-WORDS = st.sampled_from(["fp16", "E4M3", "fp32", "chain", "aligned", "lanes", "nnpi", "ue8m0", ""])
-JSON = st.recursive(
-    st.none() | st.booleans() | INTEGERS | st.floats() | WORDS | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=2),
-    max_leaves=4,
+from support.fuzzing import (
+    INTEGERS,
+    JSON,
+    WORDS,
+    damaged,
+    joined,
+    may_refuse,
+    with_one_field_changed,
+    with_one_value_changed,
 )
+from support.models import normal, parse
+from support.mufu import synthetic_table
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::fakelowp.HostFallbackWarning",
+    "ignore::fakelowp.errors.UnmatchedRuleWarning",
+    "ignore::fakelowp.errors.DequantizedRecipeWarning",
+)
+
 MODEL = parse(
     "(float[n, 3] x) => (y) { h = Gemm<alpha = 2.0>(x, w) s = Softmax<axis = 1>(h) y = Atan(s) }",
     w=normal(3, 2),
@@ -49,32 +83,13 @@ FEEDS = {"x": normal(2, 3)}
 
 @pytest.fixture
 def fuzz(request):
-    """Runs the function that it decorates on hypothesis's `data`."""
-    examples = request.config.getoption("--fuzz")
-    return lambda check: settings(max_examples=examples)(given(st.data())(check))()
+    """Runs the function that it decorates on hypothesis's `data`; a costly one less often."""
 
+    def run(check, cost=1):
+        examples = max(request.config.getoption("--fuzz") // cost, 1)
+        settings(max_examples=examples)(given(st.data())(check))()
 
-@contextmanager
-def may_refuse(*errors):
-    """Accepts only `errors`, and not one that merely reports a bug in an operator."""
-    try:
-        yield
-    except errors as error:
-        cause = error
-        while isinstance(cause, NodeError | NetError):
-            cause = cause.__cause__
-        if isinstance(cause, LookupError) and not isinstance(cause, np.exceptions.AxisError):
-            raise
-
-
-def damaged(data, content):
-    content = bytearray(content)
-    for _ in range(data.draw(st.integers(1, 3))):
-        start, length = data.draw(st.integers(0, len(content))), data.draw(st.integers(0, 2))
-        content[start : start + length] = data.draw(
-            st.binary(min_size=length, max_size=length) | st.binary(max_size=3)
-        )
-    return bytes(content)
+    return run
 
 
 def test_profiles(fuzz, tmp_path):
@@ -102,23 +117,206 @@ def test_profiles(fuzz, tmp_path):
         )
 
 
-def with_one_value_replaced(data, tree):
-    if not isinstance(tree, dict | list) or not tree or data.draw(st.integers(0, 5)) == 5:
-        return data.draw(JSON)
-    key = data.draw(st.sampled_from(list(tree) if isinstance(tree, dict) else range(len(tree))))
-    tree[key] = with_one_value_replaced(data, tree[key])
-    return tree
+EVERY_FIELD = Path(__file__).with_name("support") / "every_field.toml"
+KEYS = sorted(
+    {
+        field.name
+        for record in (
+            *(fl.Profile, fl.Rule, fl.Select, fl.Format, fl.Recipe, fl.Scaling, fl.Attention),
+            *(fl.Table, *ORDER_KINDS.values(), *UNIT_FAMILIES.values()),
+        )
+        for field in fields(record)
+    }
+)
+TOML = st.recursive(
+    st.booleans() | INTEGERS | st.floats() | st.dates() | WORDS | st.sampled_from(sorted(RECIPES)),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner),
+    max_leaves=3,
+)
+LAYER = parse(
+    """(float[1, 1, 3, 20] x) => (y, total) {
+        quantised = MatMul(x, w)  plain = MatMul(quantised, w)  t = Tanh(plain)
+        n = LayerNormalization(t, gain)  y = Attention(n, n, t)  total = ReduceSum(t) }""",
+    opset=23,
+    w=normal(20, 20) / 4,
+    gain=normal(20),
+)
+
+
+def assert_usable(profile):
+    """What was accepted can be saved, and gives the same bits on both sets of kernels."""
+    assert profile_from_toml(profile_to_toml(profile)) == profile
+    feeds = {"x": normal(1, 1, 3, 20)}
+    with may_refuse(FakelowpError):
+        found = fl.Session(LAYER, profile=profile).run(None, feeds)
+        wanted = fl.Session(LAYER, profile=profile, backend="reference").run(None, feeds)
+        for pair in zip(found, wanted, strict=True):
+            assert_same_bits(*pair)
+
+
+def test_profiles_with_every_field(fuzz):
+    original = tomllib.loads(EVERY_FIELD.read_text())
+    assert not fl.Session(LAYER, profile=EVERY_FIELD, strict=True).unmatched_rules
+
+    def check(data):
+        text = tomli_w.dumps(with_one_value_changed(data, original, TOML, KEYS))
+        try:
+            profile = profile_from_toml(text)
+        except ProfileError:
+            return
+        assert_usable(profile)
+
+    fuzz(check, cost=3)
+
+
+@pytest.mark.parametrize(
+    ("template", "names"),
+    [
+        ("[functions.tanh]\nsteps = [{}]", ["x"]),
+        ("[recipe]\nname = 'r'\nweights = {{element = 'int4', block = 8, steps = [{}]}}", EXTREMES),
+    ],
+    ids=["function", "scaling"],
+)
+def test_steps(fuzz, template, names):
+    calls = st.sampled_from([*PRIMITIVES, *FUNCTION_NAMES, "round", "stored", "table"])
+    expressions = st.recursive(
+        st.sampled_from([*names, *names, "0", "-1.5", "1e39", "1e999", "nan", "'bf16'", "9" * 400]),
+        lambda inner: (
+            st.builds("({} {} {})".format, inner, st.sampled_from([*"+-*/<%", "=="]), inner)
+            | st.builds("{}({})".format, calls, st.lists(inner, max_size=3).map(", ".join))
+        ),
+        max_leaves=4,
+    )
+    targets = st.sampled_from(["zero", "divisor", "multiplier", "tensor_scale", *names])
+
+    def check(data):
+        assigned = [*data.draw(st.lists(targets, max_size=1)), "scale"]
+        steps = ", ".join(f'"{name} = {data.draw(expressions)}"' for name in assigned)
+        try:
+            profile = profile_from_toml(
+                profile_to_toml(PROFILES["fp16-acc32"]) + template.format(steps)
+            )
+        except ProfileError:
+            return
+        assert_usable(profile)
+
+    fuzz(check, cost=6)
+
+
+def test_profile_names(fuzz, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(EVERY_FIELD, "p.toml")
+    bases = st.sampled_from([*PROFILES, "H100", "p.toml", "q.toml", "fp16", ".", "a" * 300])
+    options = st.sampled_from([*RECIPES, "tf32", "TF32", "none", "p.toml"]) | st.text(max_size=2)
+
+    @fuzz
+    def _(data):
+        base = data.draw(bases | st.text(max_size=3))
+        name = "+".join([base, *data.draw(st.lists(options, max_size=3))])
+        with may_refuse(UnknownNameError, FileNotFoundError):
+            profile = fl.get_profile(name)
+            assert profile_from_toml(profile_to_toml(profile)) == profile
+
+
+def test_selectors(fuzz):
+    keys = st.sampled_from([field.name for field in fields(fl.Select)])
+    values = joined([*"*#.,= (\\[h1", "..", "Gemm", "true", "forward", "nt", "bf16", "9" * 30])
+    texts = st.lists(st.builds("{}={}".format, keys, values) | values, max_size=3).map(",".join)
+    labels = NodeLabels("Gemm", "h", "layers.1.mlp", "aten.mm.default", layout="nt", weight=1)
+
+    @fuzz
+    def _(data):
+        rule = tomli_w.dumps({"where": data.draw(texts), "sums": "halves"})
+        try:
+            profile = profile_from_toml(f"{profile_to_toml(PROFILES['ieee'])}[[rules]]\n{rule}")
+        except ProfileError:
+            return
+        select = profile.rules[0].where
+        again = get_select(str(select))  # Golden files keep a selector as text.
+        assert again.matches(labels) == select.matches(labels)
+        sizes = Sizes(1, 1, 1)
+        assert again.matches_operands(BF16, sizes) == select.matches_operands(BF16, sizes)
+
+
+def test_the_c_librarys_unit_text(fuzz):
+    units = dict.fromkeys(x for p in PROFILES.values() for x in (p.unit, *p.scaled_units))
+    units[fl.get_profile(EVERY_FIELD).unit] = None
+    texts = ["b200-e4m3 scale=ue8m0 input_b=e5m2", "v100-fp16 output=fp16", "fp16-acc16"]
+    originals = st.sampled_from(texts) | st.sampled_from(list(map(unit_to_text, units)))
+    formats = st.builds("format({},{},ieee,{})".format, INTEGERS, INTEGERS, INTEGERS)
+
+    @fuzz
+    def _(data):
+        words = data.draw(originals).split()
+        index = data.draw(st.sampled_from(range(len(words))))
+        if value := data.draw(st.none() | INTEGERS | WORDS | formats):
+            words[index] = f"{words[index].partition('=')[0]}={value}"
+        text = " ".join(words).encode()
+        unit = ctypes.c_void_p()
+        try:
+            c.call("fl_unit_open", text if value else damaged(data, text), ctypes.byref(unit))
+        except c.Refused as error:
+            assert error.status in (c.ARGUMENT, c.NAME)  # noqa: PT017
+            return
+        zeros, result = np.zeros(70, np.uint32), np.ones(1, np.uint32)
+        try:
+            c.call("fl_dot", unit, ctypes.c_size_t(zeros.size), zeros, zeros, 0, result)
+            assert result == 0
+        except c.Refused as error:
+            assert "needs scales" in str(error)  # noqa: PT017
+        c.library().fl_unit_close(unit)
+
+
+def test_mufu_tables(fuzz, mufu_cache):
+    rows = synthetic_table().as_lists()
+    mufu_cache.parent.mkdir()
+
+    def check(data):
+        if data.draw(st.booleans()):
+            content = json.dumps(with_one_value_changed(data, rows)).encode()
+        else:
+            content = damaged(data, json.dumps(rows).encode())
+        write_atomically(mufu_cache, content)
+        with may_refuse(MufuTableError):
+            assert current_table().as_lists().items() <= json.loads(content).items()
+
+    fuzz(check, cost=2)
+
+
+def with_its_manifest_changed(data, content):
+    """A golden file, whose checksum is still right."""
+    magic, manifest, _, payload = content.split(b"\n", 3)
+    line = json.dumps(with_one_value_changed(data, json.loads(manifest))).encode()
+    return b"\n".join([magic, line, hashlib.sha256(line + b"\n").hexdigest().encode(), payload])
+
+
+def test_recordings_of_devices(fuzz, tmp_path):
+    model, path = parse("(float[n, 3] x) => (y) { y = Add(x, x) }"), tmp_path / "chip.golden"
+    case = RecordedCase("add", "float32", model.SerializeToString(), FEEDS, 2 * FEEDS["x"])
+    original = Recording({"device": "Chip"}, "ieee", [case], omissions=["div"])
+    original.save(path)
+    content = path.read_bytes()
+    assert replay(Recording.load(path)).ok
+
+    @fuzz
+    def _(data):
+        if data.draw(st.booleans()):
+            path.write_bytes(with_its_manifest_changed(data, content))
+        else:
+            program = with_one_field_changed(data, model).SerializeToString()
+            replace(original, cases=[replace(case, program=program)]).save(path)
+        with may_refuse(FakelowpError):
+            assert "profile: " in str(recording := Recording.load(path))
+            assert "against" in str(replay(recording))
 
 
 def test_golden_manifests_whose_checksum_is_right(fuzz, tmp_path, cli):
     case, path = Golden.record(MODEL, FEEDS, keep_fp32=["h"]), tmp_path / "case.golden"
-    magic, manifest, _, payload = case.to_bytes().split(b"\n", 3)
+    content = case.to_bytes()
 
     @fuzz
     def _(data):
-        line = json.dumps(with_one_value_replaced(data, json.loads(manifest))).encode()
-        checksum = hashlib.sha256(line + b"\n").hexdigest().encode()
-        path.write_bytes(b"\n".join([magic, line, checksum, payload]))
+        path.write_bytes(with_its_manifest_changed(data, content))
         try:
             loaded = Golden.load(path)
         except GoldenFileError:
@@ -140,6 +338,68 @@ def test_the_models_in_golden_files(fuzz, offloaded):
     def _(data):
         with may_refuse(FakelowpError):
             replace(case, program=damaged(data, program)).check()
+
+
+FLOW = parse(
+    """(float[2, 3] x, bool go) => (float[2, 3] y, rows, float[2, 3] sums) {
+        z = If(go) <
+            then_branch = a () => (float[2, 3] t) { t = Mul(x, w) },
+            else_branch = b () => (float[2, 3] e) { e = Neg(x) }>
+        y, rows = Loop(two, go, z) <
+            body = c (int64 i, bool on, float[2, 3] v) => (bool still, float[2, 3] u, r) {
+                still = Less(i, two)  u = Add(v, x)  r = Relu(u) }>
+        last, sums = Scan(w, y) <num_scan_inputs = 1, scan_input_axes = [0],
+            body = d (float[3] s, float[3] row) => (float[3] n, float[3] o) {
+                n = Add(s, row)  o = Identity(n) }> }""",
+    w=normal(3),
+    two=np.int64(2),
+)
+
+
+def with_metadata(model):
+    """What the PyTorch front end says of a node."""
+    labels = {
+        "module": "layers.0",
+        "aten": "aten.mm.default",
+        "phase": "forward",
+        "layout": "nt",
+        "strides": "[[3, 1], [1, 3]]",
+        "call": '{"arguments": ["float32", 1], "result": "fp32", "offset": 0, "shape": [2, 3]}',
+        "within": '[["If", "z"]]',
+        "weight": "right",
+        "unrounded_inputs": "0",
+        "unrounded_outputs": "0",
+        "operand_dtype": "float16",
+        "source": "model.py:3",
+    }
+    model = copy.deepcopy(model)
+    for key, value in labels.items():
+        model.graph.node[0].metadata_props.add(key=f"fakelowp.{key}", value=value)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["control flow", "offloaded", "both", "metadata", "external"])
+def test_models(fuzz, kind, tmp_path):
+    model, feeds = (MODEL, FEEDS)
+    if kind in ("control flow", "both"):
+        model, feeds = FLOW, FEEDS | {"go": np.array(True)}
+    if kind in ("offloaded", "both"):
+        model = fl.offload(model, block_list=["Softmax"], keep_fp32=["Atan", "Add"])
+    model, path = (
+        with_metadata(model) if kind == "metadata" else copy.deepcopy(model),
+        tmp_path / "m",
+    )
+    onnx.save(model, path, save_as_external_data=kind == "external", size_threshold=0)
+    assert np.isfinite(fl.Session(path).run(None, feeds)[0]).all()
+    words = ["If", "Loop", "Scan", "Onnxifi", "Constant", "x", "-1", "9" * 30, "[[]]", "{}", "\0"]
+
+    def check(data):
+        path.write_bytes(with_one_field_changed(data, model, words).SerializeToString())
+        with may_refuse(FakelowpError):
+            session = fl.Session(path)
+            assert len(session.run(None, feeds)) == len(session.output_names)
+
+    fuzz(check, cost=3)
 
 
 INIT = net(
@@ -210,6 +470,30 @@ def test_caffe2_nets(fuzz, suffix, tmp_path):
                 workspace.RunNetOnce(prepared(paths[0]))
 
 
+def test_dumps_and_their_names(fuzz, tmp_path):
+    h, s, y = fl.Session(MODEL, intermediates=True).run(["h", "s", "y"], FEEDS)
+    for name, x in {"first": h, "s": s.astype(np.float16).view(np.uint16), "y": y}.items():
+        np.save(tmp_path / name, x)
+    names = {"h": "first", "s": {"dump": "s.npy", "dtype": "fp16"}}
+    (tmp_path / "names.json").write_text(json.dumps(names))
+    assert fl.diff(MODEL, FEEDS, dumps=tmp_path).ok
+    dtypes = st.sampled_from(["?", "u1", "i2", ">u4", "i8", "f2", "f8", "c8", "V1", "V2", "S2"])
+    shapes = st.sampled_from([(2, 2), (4,), (1, 2, 2), (), (0,), (2, 3)])
+
+    def check(data):
+        changed = with_one_value_changed(data, names) if data.draw(st.booleans()) else names
+        (tmp_path / "names.json").write_text(json.dumps(changed))
+        dtype, shape = np.dtype(data.draw(dtypes)), data.draw(shapes)
+        size = dtype.itemsize * math.prod(shape)
+        x = np.frombuffer(data.draw(st.binary(min_size=size, max_size=size)), dtype).reshape(shape)
+        np.save(tmp_path / "first.npy", x)
+        with may_refuse(FakelowpError):
+            result = fl.diff(MODEL, FEEDS, dumps=tmp_path)
+            assert json.loads(result.to_json())["status"] == result.status
+
+    fuzz(check, cost=10)
+
+
 def written(save, **arrays):
     file = io.BytesIO()
     save(file, **arrays)
@@ -223,8 +507,9 @@ def written(save, **arrays):
         ("x.npz", written(np.savez_compressed, **FEEDS)),
         ("x.json", b'{"x": [[1, 2.5], [-3e2, true]]}'),
         ("x.pb", onnx.numpy_helper.from_array(FEEDS["x"], "x").SerializeToString()),
+        ("x.safetensors", safetensors.numpy.save(FEEDS, {"format": "pt"})),
     ],
-    ids=["npy", "npz", "json", "pb"],
+    ids=["npy", "npz", "json", "pb", "safetensors"],
 )
 @pytest.mark.filterwarnings(
     "ignore::SyntaxWarning", "ignore::DeprecationWarning", "ignore::UserWarning"

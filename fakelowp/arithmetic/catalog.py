@@ -136,7 +136,7 @@ def get_profile(name_or_toml_path: ProfileLike) -> Profile:
 
 
 def _is_path(name: str | os.PathLike[str]) -> bool:
-    return Path(name).suffix.lower() == ".toml" or Path(name).is_file()
+    return Path(name).suffix.lower() == ".toml" or os.path.isfile(name)
 
 
 def is_built_in_profile(profile: Profile) -> bool:

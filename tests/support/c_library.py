@@ -45,7 +45,7 @@ def call(function, *arguments):
     """Arrays are passed as pointers to their data."""
     given = [c_void_p(x.ctypes.data) if isinstance(x, np.ndarray) else x for x in arguments]
     if status := getattr(library(), function)(*given):
-        raise Refused(status, library().fl_last_error().decode())
+        raise Refused(status, library().fl_last_error().decode(errors="replace"))
 
 
 def constants(text):
