@@ -19,7 +19,7 @@ build_check = export $(WITH_TOOLS) && cmake -B build/$(1) -G Ninja --log-level=W
 DIGESTS := digest c_library
 run_digests = for program in $(DIGESTS); do $(2) build/$(1)/$$program || exit; done > build/$(1).digest
 
-.PHONY: demo test docs lint format bench sanitize asan tsan portable dev stub clean
+.PHONY: demo test docs lint format bench sanitize asan tsan portable installs dev stub clean
 
 demo: .venv-demo/installed
 	@echo "Checking every operator's C++ kernels against the NumPy reference"
@@ -82,6 +82,9 @@ portable: .venv/tools
 	diff build/gcc.digest build/clang.digest
 	diff build/gcc.digest build/aarch64.digest
 	@echo "$$(wc -l < build/gcc.digest) checksums agree between GCC, Clang and AArch64"
+
+installs: dev
+	$(DEV)/python tests/installs/check.py
 
 dev: .venv/installed
 
