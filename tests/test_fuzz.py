@@ -19,8 +19,6 @@ import onnx
 import pytest
 import safetensors.numpy
 import tomli_w
-from fakelowp.arithmetic.per_node.selectors import NodeLabels, Sizes, get_select
-from fakelowp.arithmetic.formula_text import FUNCTION_NAMES, PRIMITIVES
 from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,7 +28,9 @@ from fakelowp._files import write_atomically
 from fakelowp.arithmetic.catalog import PROFILES
 from fakelowp.arithmetic.devices.mufu.files import current_table
 from fakelowp.arithmetic.formats import BF16
+from fakelowp.arithmetic.formula_text import FUNCTION_NAMES, PRIMITIVES
 from fakelowp.arithmetic.orders import ORDER_KINDS
+from fakelowp.arithmetic.per_node.selectors import NodeLabels, Sizes, get_select
 from fakelowp.arithmetic.profile_files import profile_from_toml, profile_to_toml
 from fakelowp.arithmetic.quantization.recipes import RECIPES
 from fakelowp.arithmetic.quantization.scalings import EXTREMES
