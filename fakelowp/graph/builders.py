@@ -49,10 +49,10 @@ Value: TypeAlias = Any
 
 
 @cache
-def opset_for(op_type: str) -> int:
-    """OPSET, unless the operator is newer. Only a model that has such a one needs more."""
-    opsets = range(OPSET, onnx.defs.onnx_opset_version() + 1)
-    return next((opset for opset in opsets if onnx.defs.has(op_type, opset)), OPSET)
+def opset_for(op_type: str, usual: int = OPSET) -> int:
+    """The usual opset, unless the operator is newer: then the first that has it."""
+    opsets = range(usual, onnx.defs.onnx_opset_version() + 1)
+    return next((opset for opset in opsets if onnx.defs.has(op_type, opset)), usual)
 
 
 class Builder(Protocol):

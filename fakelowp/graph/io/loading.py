@@ -28,6 +28,7 @@ from fakelowp.graph.passes.selection import CONSTANT_NODE
 from fakelowp.ops.core.registry import ONNXRUNTIME_NORMS
 
 _DATA_FILES = "fakelowp.data_files"
+_LARGEST_OPSET = 2**31 - 1  # ONNX holds a version in an int.
 _CONSTANT_DTYPES = {
     "value": None,
     "value_float": np.float32,
@@ -56,6 +57,9 @@ def _prepare(proto: onnx.ModelProto, external: dict[str, ExternalData], source: 
             f"{source} has no {missing}: it is truncated or is not an ONNX model;"
             f" {advice_for(source)}"
         )
+    for domain, version in opsets_of(proto).items():
+        if not isinstance(domain, str) or not 0 <= version <= _LARGEST_OPSET:
+            raise ModelError(f"{source} is damaged: it imports the opset {version} of {domain!r}")
     _check_nodes(proto)
     try:
         model = ir.from_proto(rewritten(proto, source))

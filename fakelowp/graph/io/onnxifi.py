@@ -98,6 +98,8 @@ def _inline(graph: ir.Graph, wrapper: ir.Node) -> None:
             f" reads {FORMAT_VERSION}; upgrade fakelowp"
         )
     profile = profile_from_toml(attributes["profile"])
+    if not isinstance(attributes["backend"], str):
+        raise TypeError("backend is not a name")
     body: ir.Graph = attributes["body"]
     nodes, results, kept = list(body), list(body.outputs), set(attributes["keep_fp32"])
     for node in with_nested(nodes):

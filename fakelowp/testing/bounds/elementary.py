@@ -21,8 +21,9 @@ from fakelowp.testing.bounds.precision import EXACT, Precision, allowed, precisi
 from fakelowp.testing.compare.bounds import Bound
 
 _BINARY = "add", "sub", "mul", "div", "pow"
+_GELUS = "gelu", "gelu_tanh"
 # Kernels disagree on infinity times a factor that tends to 0 or 1.
-_GATED = "silu", "gelu", "gelu_tanh", "mish", "softsign"
+_GATED = "silu", *_GELUS, "mish", "softsign"
 # They also take a root for a power and a power for a root, which differ at -0 and -inf.
 _POWERS = "pow", "rsqrt"
 
@@ -59,8 +60,11 @@ def elementary(
     if limits is DEFAULT and name in (*_POWERS, "softsign") and write.format in HALF_DTYPE_OF:
         # PyTorch stores the square, the root or the divisor first.
         ends = ends.widened(write.format.eps / 2)
-    ends = ends.stored(write, format)
     x = operands[0]
+    if limits is DEFAULT and name in _GELUS:
+        # PyTorch with AVX-512 halves last, after x times a factor of 2 has overflowed.
+        ends = Interval(ends.low, np.where(x > FP32.max / 2, np.inf, ends.high))
+    ends = ends.stored(write, format)
     is_open = np.isinf(x) & (name in _GATED)
     is_open |= np.signbit(x) & (np.isinf(x) | (x == 0)) & (name in _POWERS)
     nan = np.isnan(EXACT[name](*operands, **attributes)) & ~is_open

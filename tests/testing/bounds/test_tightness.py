@@ -194,3 +194,12 @@ QUANTIZED = replace(fl.get_profile("h100"), recipe="fp8-row")
 def test_bad_arguments(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_gelu_may_overflow_only_where_twice_its_input_does():
+    x = np.float32([2.0**126, 2.0**127])
+    bound = function_bound("gelu", x, profile="fp32")
+    assert bound.check(x).ok
+    assert bound.check(np.float32([x[0], np.inf])).ok
+    assert not bound.check(np.float32([np.inf, x[1]])).ok
+    assert not bound.check(x * np.float32([1, 0.5])).ok

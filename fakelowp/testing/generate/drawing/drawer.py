@@ -265,7 +265,7 @@ class CaseDrawer:
                 and without any it tries axes of equal extent.
             may_feed: The positions of control inputs, such as indices, that need not be constants.
         """
-        newest, opset = newest_operator(self.op_type), opset or opset_for(self.op_type)
+        newest, opset = newest_operator(self.op_type), opset or opset_for(self.op_type, OPSET)
         operator = find_operator(newest.domain, newest.op_type, opset) or newest
         names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
         tensors = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
