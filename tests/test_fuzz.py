@@ -92,6 +92,7 @@ def fuzz(request):
     return run
 
 
+@pytest.mark.filterwarnings("ignore::fakelowp.errors.UndescribedKernelWarning")
 def test_profiles(fuzz, tmp_path):
     originals = [profile_to_toml(profile).splitlines() for profile in PROFILES.values()]
     a, path = normal(5, 37), tmp_path / "p.toml"
@@ -340,6 +341,7 @@ def test_the_models_in_golden_files(fuzz, offloaded):
             replace(case, program=damaged(data, program)).check()
 
 
+# The loop has two limits, so that no one change makes it endless.
 FLOW = parse(
     """(float[2, 3] x, bool go) => (float[2, 3] y, rows, float[2, 3] sums) {
         z = If(go) <
@@ -347,12 +349,13 @@ FLOW = parse(
             else_branch = b () => (float[2, 3] e) { e = Neg(x) }>
         y, rows = Loop(two, go, z) <
             body = c (int64 i, bool on, float[2, 3] v) => (bool still, float[2, 3] u, r) {
-                still = Less(i, two)  u = Add(v, x)  r = Relu(u) }>
+                still = Less(i, limit)  u = Add(v, x)  r = Relu(u) }>
         last, sums = Scan(w, y) <num_scan_inputs = 1, scan_input_axes = [0],
             body = d (float[3] s, float[3] row) => (float[3] n, float[3] o) {
                 n = Add(s, row)  o = Identity(n) }> }""",
     w=normal(3),
     two=np.int64(2),
+    limit=np.int64(2),
 )
 
 
@@ -378,6 +381,7 @@ def with_metadata(model):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:Ignoring unknown external data key")
 @pytest.mark.parametrize("kind", ["control flow", "offloaded", "both", "metadata", "external"])
 def test_models(fuzz, kind, tmp_path):
     model, feeds = (MODEL, FEEDS)

@@ -129,6 +129,8 @@ def _outcome(case: RecordedCase, profile: Profile, backend: BackendLike) -> Outc
     except DecodeError:
         raise GoldenFileError(f"its model of {case.operator} is damaged") from None
     session = Session(model, profile=profile, backend=backend)
+    if len(session.output_names) != 1:
+        raise GoldenFileError(f"its model of {case.operator} is damaged: it must have one output")
     if session.host_nodes or not session.offloaded:
         return Outcome(case, 0, 0)
     (found,) = session.run(None, {name: x.copy() for name, x in case.inputs.items()})
