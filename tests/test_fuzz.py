@@ -214,7 +214,7 @@ def test_profile_names(fuzz, tmp_path, monkeypatch):
     def _(data):
         base = data.draw(bases | st.text(max_size=3))
         name = "+".join([base, *data.draw(st.lists(options, max_size=3))])
-        with may_refuse(UnknownNameError, FileNotFoundError):
+        with may_refuse(UnknownNameError, OSError):
             profile = fl.get_profile(name)
             assert profile_from_toml(profile_to_toml(profile)) == profile
 

@@ -29,6 +29,7 @@ from fakelowp.ops.core.registry import ONNXRUNTIME_NORMS
 
 _DATA_FILES = "fakelowp.data_files"
 _LARGEST_OPSET = 2**31 - 1  # ONNX holds a version in an int.
+_SCAN_WITH_LENGTHS = 8  # The opset.
 _CONSTANT_DTYPES = {
     "value": None,
     "value_float": np.float32,
@@ -82,7 +83,10 @@ def _prepare(proto: onnx.ModelProto, external: dict[str, ExternalData], source: 
         _drop_absent_statistics(graph)
     if [graph for graph in graphs if not _is_sorted(graph)]:
         _sort(model.graph)
-    infer_types(model)
+    try:
+        infer_types(model)
+    except ir.serde.SerdeError as error:  # An Onnxifi node has hidden it until now.
+        raise ModelError(f"{source} is not a valid model: {_root_cause(error)}") from error
     return model
 
 
@@ -114,7 +118,8 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     for graph in with_subgraphs(proto.graph):
         for node in graph.node:
             if any(a.HasField("g") or a.graphs for a in node.attribute):
-                _check_control_flow(node)  # ONNX's check would not find the outer values.
+                # ONNX's check would not find the outer values.
+                _check_control_flow(node, opsets.get("", 1))
                 continue
             if node.op_type == "GroupNormalization":  # Its opset-18 form is refused as deprecated.
                 continue
@@ -130,9 +135,15 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
                 ) from None
 
 
-def _check_control_flow(node: onnx.NodeProto) -> None:
+def _check_control_flow(node: onnx.NodeProto, opset: int) -> None:
     if node.domain or node.op_type not in CONTROL_FLOW:
         return
+    # A Loop's limit and condition are optional, and so are the lengths of the first Scan.
+    optional_inputs = {"Loop": 2, "Scan": int(opset == _SCAN_WITH_LENGTHS)}.get(node.op_type, 0)
+    if "" in node.input[optional_inputs:]:
+        raise ModelError(
+            f"node {node.name!r} ({node.op_type}) is not valid ONNX: it lacks an input"
+        )
     given = {attribute.name: int(attribute.type) for attribute in node.attribute}
     for name, wanted in onnx.defs.get_schema(node.op_type).attributes.items():
         if (wanted.required or name in given) and given.get(name) != int(wanted.type):  # type: ignore[call-overload]

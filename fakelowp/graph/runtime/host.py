@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from fakelowp._messages import one_line
 from fakelowp.arithmetic.profiles import Profile
-from fakelowp.errors import Unsupported
+from fakelowp.errors import ModelError, Unsupported
 from fakelowp.graph.io.recorded import host_call_of
 from fakelowp.graph.nodes import constant_of, describe, name_of, operator_objection
 from fakelowp.graph.passes.partition import Region, oldest_ir_version
@@ -183,7 +183,11 @@ def _at_oldest_opset(model: onnx.ModelProto) -> onnx.ModelProto:
 def _in_evaluator(model: onnx.ModelProto) -> _Run:
     from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 
-    evaluator = ReferenceEvaluator(model)
+    try:
+        evaluator = ReferenceEvaluator(model)
+    except ValueError as error:  # It reads the node's constants now.
+        name = model.graph.node[0].name
+        raise ModelError(f"node {name!r} is not valid: {one_line(error)[:200]}") from error
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
         try:
