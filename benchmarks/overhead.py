@@ -1,5 +1,6 @@
 """What does not depend on the size of the work."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -33,7 +34,9 @@ def microseconds(function: Callable[..., object]) -> float:
 def start_up(statement: str, part: int) -> float:
     """Milliseconds in a fresh process: for NumPy and ml_dtypes (-2), or after them (-1)."""
     command = [sys.executable, "-P", "-c", START_UP + statement]
-    runs = (subprocess.check_output(command).split()[part] for _ in range(5))
+    # An installed package has its bytecode, so the first run may write that of a checkout.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    runs = (subprocess.check_output(command, env=environment).split()[part] for _ in range(5))
     return 1e3 * statistics.median(map(float, runs))
 
 
