@@ -27,6 +27,7 @@ jobs:
           - { python: "3.11", goals: lint docs demo test PYTEST_ARGS=--download, packages: verilator }
           - { python: "3.13", goals: demo test }
           - { python: "3.11", goals: sanitize }
+          - { python: "3.11", goals: installs }
           - { python: "3.11", goals: portable, packages: clang g++-aarch64-linux-gnu qemu-user }
     name: make ${{ matrix.goals }} (${{ matrix.python }})
     steps:
