@@ -1,5 +1,3 @@
-import gc
-
 import hypothesis
 import numpy as np
 import pytest
@@ -22,7 +20,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("fakelowp")
 
 
-ALLOCATIONS_PER_COLLECTION = 50_000
 OPT_IN = {"download": "downloads a model", "huge": "needs 12 GB of memory"}
 
 
@@ -30,12 +27,6 @@ def pytest_addoption(parser):
     for marker, reason in OPT_IN.items():
         parser.addoption(f"--{marker}", action="store_true", help=f"also run what {reason}")
     parser.addoption("--fuzz", type=int, default=150, help="examples per fuzz test")
-
-
-def pytest_collection_finish():
-    # Looking for cycles among the imported libraries, again and again, is a fifth of the work.
-    gc.freeze()
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
 
 
 def pytest_runtest_setup(item):
