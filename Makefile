@@ -26,8 +26,11 @@ demo: .venv-demo/installed
 	$(DEMO)/fakelowp verify --examples 12 --brief
 	@echo "Next: $(DEMO)/fakelowp --help, or docs/tutorial.md"
 
+# Many tests start a Python, which needs bytecode to be quick. Each core has a worker, so the idle
+# threads of PyTorch and OpenBLAS must not spin.
 test: dev
-	$(DEV)/pytest -n auto $(PYTEST_ARGS)
+	$(DEV)/python -m compileall -q fakelowp pytest_fakelowp
+	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(DEV)/pytest -n auto $(PYTEST_ARGS)
 
 # mkdocs.yml makes every warning an error. ruff, on the path, lays out the signatures.
 docs: dev

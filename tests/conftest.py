@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("fakelowp")
 
 
+ALLOCATIONS_PER_COLLECTION = 50_000
 OPT_IN = {"download": "downloads a model", "huge": "needs 12 GB of memory"}
 
 
@@ -27,6 +30,12 @@ def pytest_addoption(parser):
     for marker, reason in OPT_IN.items():
         parser.addoption(f"--{marker}", action="store_true", help=f"also run what {reason}")
     parser.addoption("--fuzz", type=int, default=150, help="examples per fuzz test")
+
+
+def pytest_collection_finish():
+    # Looking for cycles among the imported libraries, again and again, is slow.
+    gc.freeze()
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
 
 
 def pytest_runtest_setup(item):
