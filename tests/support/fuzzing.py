@@ -5,10 +5,19 @@ from contextlib import contextmanager
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import strategies as st
 
 from fakelowp.caffe2 import NetError
 from fakelowp.errors import NodeError
+
+from support.models import normal, parse
+
+MODEL = parse(
+    "(float[n, 3] x) => (y) { h = Gemm<alpha = 2.0>(x, w) s = Softmax<axis = 1>(h) y = Atan(s) }",
+    w=normal(3, 2),
+)
+FEEDS = {"x": normal(2, 3)}
 
 INTEGERS = st.integers(-3, 70) | st.sampled_from([-(2**63), -(2**31), 2**31, 2**62, 2**63 - 1])
 WORDS = st.sampled_from(["fp16", "E4M3", "fp32", "chain", "aligned", "lanes", "nnpi", "ue8m0", ""])
@@ -16,6 +25,12 @@ JSON = st.recursive(
     st.none() | st.booleans() | INTEGERS | st.floats() | WORDS | st.text(max_size=4),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=2),
     max_leaves=4,
+)
+
+ignoring_expected_warnings = pytest.mark.filterwarnings(
+    "ignore::fakelowp.HostFallbackWarning",
+    "ignore::fakelowp.errors.UnmatchedRuleWarning",
+    "ignore::fakelowp.errors.DequantizedRecipeWarning",
 )
 
 
