@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -140,6 +141,21 @@ _DIGITS = st.integers(1, 100)
 _SEEDS = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 
 
+@lru_cache
+def _elements(
+    format: Format, representable: bool, low: str, high: str, nan: bool, infinity: bool
+) -> st.SearchStrategy[float]:
+    """Hypothesis takes longer to validate this strategy than to draw a tensor, so it is kept.
+    The bounds are hexadecimal text, because the cache would take -0.0 for 0.0."""
+    return (values if representable else rounding_cases)(
+        format,
+        min_value=float.fromhex(low),
+        max_value=float.fromhex(high),
+        allow_nan=nan,
+        allow_infinity=infinity,
+    )
+
+
 @st.composite
 def tensors(
     draw: st.DrawFn,
@@ -178,13 +194,8 @@ def tensors(
         x = ieee_defaults(round)(x, Conversion(format, saturate=True))
     if (bounds := Range.of(format, min_value, max_value)).is_bounded:
         x = bounds.folded(x)
-    elements = (values if representable else rounding_cases)(
-        format,
-        min_value=min_value,
-        max_value=max_value,
-        allow_nan=allow_nan,
-        allow_infinity=allow_infinity,
-    )
+    low, high = bounds.low.hex(), bounds.high.hex()
+    elements = _elements(format, representable, low, high, allow_nan, allow_infinity)
     if x.size:
         placements = st.tuples(st.integers(0, x.size - 1), elements)
         for position, value in draw(st.lists(placements, max_size=_MOST_DRAWN_SINGLY)):

@@ -82,6 +82,12 @@ def test_a_range_holds_and_leaves_values_in_their_format(format, low, high, data
         assert low != 0 or not np.signbit(x).any()
 
 
+@given(strategies.tensors(3, "e2m1", max_value=0.0), strategies.tensors(3, "e2m1", max_value=-0.0))
+def test_ranges_that_differ_in_the_sign_of_zero_stay_apart(up_to_zero, up_to_minus_zero):
+    assert (up_to_zero <= 0).all()
+    assert np.signbit(up_to_minus_zero).all()
+
+
 def test_a_narrow_range_still_has_its_ends_and_its_ties():
     between = strategies.rounding_cases("fp16", min_value=99.99, max_value=101)
     assert find(between, lambda x: True) == 100
