@@ -34,7 +34,8 @@ def _integers_to_double(x: Array) -> Array:
 def to_integers(x: Array, dtype: np.dtype[Any]) -> Array:
     """Truncates. What C leaves undefined is fixed as GPUs have it: saturate, and NaN gives 0."""
     limits = np.iinfo(dtype)
-    x = np.nan_to_num(x.astype(np.float64))
+    x = x.astype(np.float64)
+    x = np.where(np.isnan(x), 0, x)
     too_large = x >= float(limits.max)
     truncated = np.where(too_large, 0, np.maximum(x, limits.min)).astype(dtype)
     return np.where(too_large, dtype.type(limits.max), truncated)
