@@ -10,6 +10,10 @@ NATIVE_TESTS := tests/kernels tests/ops tests/recorded tests/caffe2 \
 WITH_TOOLS := PATH="$(CURDIR)/$(DEV):$$PATH"
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
+# Many tests start a Python, which is slow without cached bytecode. Each core has a worker, so the
+# idle threads of PyTorch and OpenBLAS must not spin.
+QUICK_TESTS := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
+
 # $(call build_check,FOLDER,PROGRAMS,OPTIONS) builds programs of tests/native.
 build_check = export $(WITH_TOOLS) && cmake -B build/$(1) -G Ninja --log-level=WARNING \
 	-DCMAKE_BUILD_TYPE=Release -DFAKELOWP_CHECKS=ON -DFAKELOWP_WERROR=ON $(3) \
@@ -26,11 +30,8 @@ demo: .venv-demo/installed
 	$(DEMO)/fakelowp verify --examples 12 --brief
 	@echo "Next: $(DEMO)/fakelowp --help, or docs/tutorial.md"
 
-# Many tests start a Python, which needs bytecode to be quick. Each core has a worker, so the idle
-# threads of PyTorch and OpenBLAS must not spin.
 test: dev
-	$(DEV)/python -m compileall -q fakelowp pytest_fakelowp
-	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(DEV)/pytest -n auto $(PYTEST_ARGS)
+	$(QUICK_TESTS) $(DEV)/pytest -n auto $(PYTEST_ARGS)
 
 # mkdocs.yml makes every warning an error. ruff, on the path, lays out the signatures.
 docs: dev

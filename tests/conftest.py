@@ -32,10 +32,13 @@ def pytest_addoption(parser):
     parser.addoption("--fuzz", type=int, default=150, help="examples per fuzz test")
 
 
+def pytest_configure():
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+
+
 def pytest_collection_finish():
     # Looking for cycles among the imported libraries, again and again, is slow.
     gc.freeze()
-    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
 
 
 def pytest_runtest_setup(item):
